@@ -1,0 +1,197 @@
+// The Python module: checks shapes and types, since the kernels trust their arguments.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+
+#include "primitive.h"
+
+namespace quickset {
+namespace {
+
+using mx::array;
+using Optional = std::optional<array>;
+
+void require(bool holds, const char* otherwise) {
+  if (!holds) throw std::invalid_argument(otherwise);
+}
+
+const array& floats(const array& a) {
+  require(a.dtype() == mx::bfloat16 || a.dtype() == mx::float16 || a.dtype() == mx::float32,
+          "the CPU kernels take bfloat16, float16 or float32");
+  return a;
+}
+
+mx::Dtype common_type(const array& a, const Optional& b) {
+  return b ? mx::promote_types(floats(a).dtype(), floats(*b).dtype()) : floats(a).dtype();
+}
+
+int rows_of(const array& a) { return a.size() / std::max(1, a.shape(-1)); }
+
+mx::Shape with_width(mx::Shape shape, int width) {
+  shape.back() = width;
+  return shape;
+}
+
+std::vector<array> with_optional(std::vector<array> inputs, const Optional& last, mx::Dtype dtype) {
+  if (last) inputs.push_back(mx::astype(*last, dtype));
+  return inputs;
+}
+
+Buffer optional_input(const Buffers& in, size_t index) {
+  return index < in.size() ? in[index] : Buffer{};
+}
+
+mx::Shape storage_for(int outputs, int inputs) {
+  const auto [height, width] = packed_shape(outputs, inputs);
+  return {height, width};
+}
+
+array pack_op(const array& weight) {
+  require(weight.ndim() == 2 && weight.size() > 0, "pack: the weight must be a matrix");
+  const int outputs = weight.shape(0), inputs = weight.shape(1);
+  return launch("pack", storage_for(outputs, inputs), weight.dtype(), {floats(weight)},
+                [=](auto& in, auto& out) { pack(in[0], {out[0], outputs, inputs}); });
+}
+
+array unpack_rows_op(const array& packed, int outputs, int inputs, const array& ids) {
+  require(packed.shape() == storage_for(outputs, inputs), "unpack_rows: wrong packed shape");
+  mx::Shape shape = ids.shape();
+  shape.push_back(inputs);
+  const int count = ids.size();
+  return launch("unpack_rows", shape, packed.dtype(), {floats(packed), mx::astype(ids, mx::int32)},
+                [=](const Buffers& in, const Buffers& out) {
+                  unpack_rows({in[0], outputs, inputs}, in[1].as<int32_t>(), count, out[0]);
+                });
+}
+
+array matmul_op(const array& packed, int outputs, int inputs, const array& x,
+                const Optional& bias) {
+  require(packed.shape() == storage_for(outputs, inputs), "matmul: wrong packed shape");
+  require(x.shape(-1) == inputs, "matmul: x does not fit the weight");
+  require(!bias || bias->size() == size_t(outputs), "matmul: the bias does not fit the weight");
+  const mx::Dtype dtype = mx::promote_types(common_type(x, bias), floats(packed).dtype());
+  const int rows = rows_of(x);
+  return launch("matmul", with_width(x.shape(), outputs), dtype,
+                with_optional({x, packed}, bias, dtype), [=](auto& in, auto& out) {
+                  matmul(in[0], rows, {in[1], outputs, inputs}, optional_input(in, 2), out[0]);
+                });
+}
+
+array attention_op(const array& queries, const array& keys, const array& values,
+                   const array& parents, int past, float scale, int window, const Optional& sinks) {
+  require(queries.ndim() == 4 && keys.ndim() == 4 && queries.shape(0) == 1 && keys.shape(0) == 1 &&
+              values.shape() == with_width(keys.shape(), values.shape(-1)),
+          "attention: expected arrays of shape [1, heads, rows, dim]");
+  const Attention shape{.heads = queries.shape(1),
+                        .kv_heads = keys.shape(1),
+                        .key_dim = keys.shape(3),
+                        .value_dim = values.shape(3),
+                        .rows = queries.shape(2),
+                        .capacity = keys.shape(2),
+                        .past = past,
+                        .nodes = int(parents.size()),
+                        .window = window,
+                        .scale = scale};
+  require(shape.heads % shape.kv_heads == 0 && queries.shape(3) == shape.key_dim,
+          "attention: the queries do not fit the keys");
+  require(past >= 0 && shape.rows <= shape.nodes && past + shape.nodes <= shape.capacity,
+          "attention: the tree does not fit the cache");
+  require(!sinks || sinks->size() == size_t(shape.heads), "attention: one sink per head");
+  const mx::Dtype stored = common_type(keys, values);
+  const mx::Dtype dtype = mx::promote_types(floats(queries).dtype(), stored);
+  std::vector<array> inputs{queries, mx::astype(keys, stored), mx::astype(values, stored),
+                            mx::astype(parents, mx::int32)};
+  return launch("attention", with_width(queries.shape(), shape.value_dim), dtype,
+                with_optional(std::move(inputs), sinks, dtype),
+                [=](const Buffers& in, const Buffers& out) {
+                  Attention a = shape;
+                  a.parents = in[3].as<int32_t>();
+                  attention(a, in[0], in[1], in[2], optional_input(in, 4), out[0]);
+                });
+}
+
+array rope_op(const array& x, const array& positions, int dims, bool interleaved,
+              std::optional<float> base, float scale, const Optional& periods) {
+  require(x.ndim() >= 2 && positions.size() == size_t(x.shape(-2)), "rope: one position per row");
+  require(dims > 0 && dims % 2 == 0 && dims <= x.shape(-1), "rope: wrong dims");
+  require(periods ? periods->size() == size_t(dims / 2) : base.has_value(),
+          "rope: needs a base, or one frequency per pair");
+  const Rope shape{.heads = rows_of(x) / std::max(1, x.shape(-2)),
+                   .rows = x.shape(-2),
+                   .width = x.shape(-1),
+                   .dims = dims,
+                   .interleaved = interleaved,
+                   .base = base.value_or(0),
+                   .scale = scale};
+  return launch("rope", x.shape(), x.dtype(),
+                with_optional({floats(x), mx::astype(positions, mx::int32)}, periods, mx::float32),
+                [=](const Buffers& in, const Buffers& out) {
+                  Rope a = shape;
+                  a.positions = in[1].as<int32_t>();
+                  a.periods = optional_input(in, 2).as<float>();
+                  rope(a, in[0], out[0]);
+                });
+}
+
+array rms_norm_op(const array& x, const Optional& weight, float eps) {
+  const int rows = rows_of(x), width = x.shape(-1);
+  require(!weight || weight->size() == size_t(width), "rms_norm: the weight does not fit x");
+  const mx::Dtype dtype = common_type(x, weight);
+  return launch("rms_norm", x.shape(), dtype, with_optional({mx::astype(x, dtype)}, weight, dtype),
+                [=](auto& in, auto& out) {
+                  rms_norm(in[0], rows, width, optional_input(in, 1), eps, out[0]);
+                });
+}
+
+array swiglu_op(const array& gate, const array& x) {
+  const mx::Dtype dtype = common_type(gate, x);
+  std::vector<array> inputs = mx::broadcast_arrays({mx::astype(gate, dtype), mx::astype(x, dtype)});
+  const size_t size = inputs[0].size();
+  return launch("swiglu", inputs[0].shape(), dtype, inputs,
+                [=](auto& in, auto& out) { swiglu(in[0], in[1], size, out[0]); });
+}
+
+array perturb_op(const array& logits, const array& keys, float temperature, int top_k, float top_p,
+                 float min_p) {
+  const int rows = rows_of(logits), vocab = logits.shape(-1);
+  require(keys.dtype() == mx::uint32 && keys.size() == 2 * size_t(rows),
+          "perturb: two 32-bit words of key per row");
+  require(temperature > 0 && top_k >= 0, "perturb: temperature or top_k out of range");
+  return launch("perturb", logits.shape(), mx::float32, {floats(logits), keys},
+                [=](const Buffers& in, const Buffers& out) {
+                  perturb(in[0], rows, vocab, in[1].as<uint32_t>(),
+                          {temperature, top_k, top_p, min_p}, out[0].as<float>());
+                });
+}
+
+std::vector<array> top_op(const array& scores, int count) {
+  const int rows = rows_of(scores), vocab = scores.shape(-1);
+  require(count > 0 && count <= vocab, "top: count out of range");
+  const mx::Shape shape = with_width(scores.shape(), count);
+  auto kernel = std::make_shared<Kernel>("top", [=](const Buffers& in, const Buffers& out) {
+    top(in[0], rows, vocab, count, out[0].as<int32_t>(), out[1].as<float>());
+  });
+  return array::make_arrays({shape, shape}, {mx::int32, mx::float32}, kernel, {floats(scores)});
+}
+
+}  // namespace
+}  // namespace quickset
+
+NB_MODULE(quickset_native, m) {
+  using namespace quickset;
+  using namespace nanobind::literals;
+  m.def("instruction_set", instruction_set);
+  m.def("start_threads", start_threads);
+  m.def("pack", pack_op);
+  m.def("unpack_rows", unpack_rows_op);
+  m.def("matmul", matmul_op, "packed"_a, "outputs"_a, "inputs"_a, "x"_a,
+        "bias"_a = nanobind::none());
+  m.def("attention", attention_op, "queries"_a, "keys"_a, "values"_a, "parents"_a, "past"_a,
+        "scale"_a, "window"_a, "sinks"_a.none());
+  m.def("rope", rope_op, "x"_a, "positions"_a, "dims"_a, "traditional"_a, "base"_a.none(),
+        "scale"_a, "freqs"_a.none());
+  m.def("rms_norm", rms_norm_op, "x"_a, "weight"_a.none(), "eps"_a);
+  m.def("swiglu", swiglu_op);
+  m.def("perturb", perturb_op);
+  m.def("top", top_op);
+}

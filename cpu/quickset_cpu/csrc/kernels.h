@@ -1,0 +1,77 @@
+// The kernels, as plain functions over dense buffers. Only bindings.cpp knows MLX.
+//
+// One rule holds for all of them: a row's result depends on that row's inputs alone, never on
+// the number of rows, their order or the thread that computes it. So every sum has a fixed
+// order, and the build forbids the compiler to fuse or reorder arithmetic (-ffp-contract=off).
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+namespace quickset {
+
+enum class Dtype { bf16, f16, f32 };
+
+struct Buffer {
+  void* data = nullptr;  // null for an optional argument that was left out
+  Dtype dtype = Dtype::f32;
+
+  template <class T>
+  T* as() const {
+    return static_cast<T*>(data);
+  }
+};
+
+const char* instruction_set();
+void start_threads(int count);
+
+// A weight matrix [outputs, inputs], stored in the order in which matmul reads it.
+struct Packed {
+  Buffer buffer;
+  int outputs, inputs;
+};
+
+std::array<int, 2> packed_shape(int outputs, int inputs);  // with room for padding and alignment
+void pack(Buffer weight, Packed out);
+void unpack_rows(Packed weight, const int32_t* ids, int count, Buffer out);
+void matmul(Buffer x, int rows, Packed weight, Buffer bias, Buffer out);
+
+struct Attention {
+  int heads, kv_heads, key_dim, value_dim;
+  int rows;                // the queries: the last `rows` nodes of the tree
+  int capacity;            // slots per head in keys and values
+  int past;                // slots of history; node i is in slot past + i
+  int nodes;               // of the whole tree
+  const int32_t* parents;  // [nodes]; -1 for the root
+  int window;              // positions that a row sees, its own included; 0 for all
+  float scale;
+};
+
+void attention(const Attention& shape, Buffer queries, Buffer keys, Buffer values, Buffer sinks,
+               Buffer out);
+
+struct Rope {
+  int heads, rows, width;
+  int dims;  // the leading part of the width that turns
+  bool interleaved;
+  float base, scale;
+  const float* periods;  // [dims / 2]; replaces base unless null
+  const int32_t* positions;
+};
+
+void rope(const Rope& shape, Buffer x, Buffer out);
+void rms_norm(Buffer x, int rows, int width, Buffer weight, float eps, Buffer out);
+void swiglu(Buffer gate, Buffer x, size_t size, Buffer out);
+
+struct Sampling {
+  float temperature;
+  int top_k;
+  float top_p, min_p;
+};
+
+void perturb(Buffer logits, int rows, int vocab, const uint32_t* keys, Sampling sampling,
+             float* out);
+void top(Buffer scores, int rows, int vocab, int count, int32_t* ids, float* probabilities);
+
+}  // namespace quickset

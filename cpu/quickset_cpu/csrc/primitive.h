@@ -1,0 +1,94 @@
+// Runs a kernel as a node of MLX's lazy graph, on the CPU stream's own thread.
+#pragma once
+
+#include <cstring>
+#include <functional>
+#include <stdexcept>
+#include <vector>
+
+#include "kernels.h"
+#include "mlx/backend/cpu/encoder.h"
+#include "mlx/ops.h"
+#include "mlx/primitives.h"
+
+namespace quickset {
+
+namespace mx = mlx::core;
+
+using Buffers = std::vector<Buffer>;
+using Body = std::function<void(const Buffers& in, const Buffers& out)>;
+
+inline Buffer buffer_of(const mx::array& a) {
+  const Dtype dtype = a.dtype() == mx::bfloat16  ? Dtype::bf16
+                      : a.dtype() == mx::float16 ? Dtype::f16
+                                                 : Dtype::f32;
+  return {const_cast<char*>(a.data<char>()), dtype};
+}
+
+// An input that is a transpose, slice or broadcast, and has to be made dense first.
+struct Strided {
+  size_t input, item_size, bytes;
+  mx::Shape shape;
+  mx::Strides strides;
+
+  char* copy(const char* from, char* to, size_t axis = 0) const {
+    if (axis == shape.size() || (axis + 1 == shape.size() && strides[axis] == 1)) {
+      const size_t run = item_size * (axis == shape.size() ? 1 : shape[axis]);
+      return static_cast<char*>(std::memcpy(to, from, run)) + run;
+    }
+    for (int i = 0; i < shape[axis]; ++i)
+      to = copy(from + i * strides[axis] * ptrdiff_t(item_size), to, axis + 1);
+    return to;
+  }
+};
+
+class Kernel : public mx::Primitive {
+ public:
+  Kernel(const char* name, Body body)
+      : Primitive(mx::default_stream(mx::Device::cpu)), name_(name), body_(std::move(body)) {}
+
+  const char* name() const override { return name_; }
+
+  void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
+    Buffers in, out;
+    std::vector<Strided> strided;
+    for (const mx::array& a : inputs) {
+      if (!a.flags().row_contiguous)
+        strided.push_back({in.size(), a.itemsize(), a.nbytes(), a.shape(), a.strides()});
+      in.push_back(buffer_of(a));
+    }
+    for (mx::array& a : outputs) {
+      a.set_data(mx::allocator::malloc(a.nbytes()));
+      out.push_back(buffer_of(a));
+    }
+    if (outputs[0].size() == 0) return;
+    // MLX keeps the arrays' memory alive until the task has run.
+    mx::cpu::get_command_encoder(stream()).dispatch(
+        [body = body_, in = std::move(in), out = std::move(out),
+         strided = std::move(strided)]() mutable {
+          std::vector<std::unique_ptr<char[]>> copies;
+          for (const Strided& s : strided) {
+            char* dense = copies.emplace_back(new char[s.bytes]).get();
+            s.copy(in[s.input].as<char>(), dense);
+            in[s.input].data = dense;
+          }
+          body(in, out);
+        });
+  }
+
+  void eval_gpu(const std::vector<mx::array>&, std::vector<mx::array>&) override {
+    throw std::runtime_error("Quickset's CPU kernels do not run on the GPU");
+  }
+
+ private:
+  const char* name_;
+  Body body_;
+};
+
+inline mx::array launch(const char* name, mx::Shape shape, mx::Dtype dtype,
+                        std::vector<mx::array> inputs, Body body) {
+  return mx::array(std::move(shape), dtype, std::make_shared<Kernel>(name, std::move(body)),
+                   std::move(inputs));
+}
+
+}  // namespace quickset

@@ -1,0 +1,59 @@
+"""The compiled kernels, with the arguments of the engine's reference ops."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Protocol
+
+import mlx.core as mx
+
+from .build import load_extension
+
+
+class Layout(Protocol):
+    @property
+    def parents(self) -> mx.array: ...
+
+
+class PackedMatrix:
+    """A weight matrix, reordered so that matmul reads it as one stream."""
+
+    def __init__(self, native: ModuleType, weight: mx.array) -> None:
+        packed = native.pack(weight)
+        mx.eval(packed)  # now, so that only one matrix at a time is in memory twice
+        self.apply = partial(native.matmul, packed, *weight.shape)
+        self.rows = partial(native.unpack_rows, packed, *weight.shape)
+
+
+class CpuKernels:
+    """Builds the kernels under `folder`, or loads them from there."""
+
+    def __init__(self, folder: Path, arch: str = "-march=native") -> None:
+        self._native = native = load_extension(folder, arch)
+        self.name = f"cpu-{native.instruction_set()}"
+        self.ops: dict[str, Callable[..., Any]] = {
+            "matrix": partial(PackedMatrix, native),
+            "attention": self._attention,
+            "rope": native.rope,
+            "rms_norm": native.rms_norm,
+            "swiglu": native.swiglu,
+            "perturb": native.perturb,
+            "top": native.top,
+        }
+
+    def _attention(
+        self,
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        layout: Layout,
+        past: int,
+        scale: float,
+        window: int | None,
+        sinks: mx.array | None,
+    ) -> mx.array:
+        out: mx.array = self._native.attention(
+            queries, keys, values, layout.parents, past, scale, window or 0, sinks
+        )
+        return out

@@ -1,0 +1,24 @@
+"""Exact tree speculation on MLX, as a synchronous library.
+
+The names in `__all__` are the public Python surface; docs/python.md lists their public members.
+"""
+
+from .engine import Engine
+from .errors import LoadError, RequestError
+from .options import Options
+from .request import ModelInfo, Request, Timings, Update
+from .sampling import Sampling
+from .seq import Seq
+
+__all__ = [
+    "Engine",
+    "LoadError",
+    "ModelInfo",
+    "Options",
+    "Request",
+    "RequestError",
+    "Sampling",
+    "Seq",
+    "Timings",
+    "Update",
+]

@@ -1,0 +1,41 @@
+"""The sources of guesses, and which of them a `--drafter` value means."""
+
+import logging
+
+from ..catalog import drafter_for
+from ..errors import LoadError
+from ..models import Checkpoint, load_model
+from ..ops import Ops
+from .draft_model import ModelDrafter
+from .interface import Ask, Drafter
+from .lookup import LookupDrafter
+
+__all__ = ["Ask", "Drafter", "load_drafters"]
+
+log = logging.getLogger(__name__)
+
+
+def load_drafters(choice: str, target: Checkpoint, ops: Ops) -> tuple[str, list[Drafter]]:
+    """What `choice` came to, and its drafters in the order in which they run."""
+    if choice == "none":
+        return choice, []
+    if choice == "auto":
+        try:
+            return load_drafters(drafter_for(target.name) or "lookup", target, ops)
+        except LoadError as error:
+            log.warning("Drafting by lookup alone: %s", error)
+            choice = "lookup"
+    if choice == "lookup":
+        return choice, [LookupDrafter()]
+    return choice, [LookupDrafter(), _draft_model(Checkpoint(choice), target, ops)]
+
+
+def _draft_model(draft: Checkpoint, target: Checkpoint, ops: Ops) -> Drafter:
+    ours, theirs = draft.tokenizer.get_vocab(), target.tokenizer.get_vocab()
+    if ours != theirs:
+        shared = len(ours.items() & theirs.items())
+        raise LoadError(
+            f"the drafter {draft.name} has another vocabulary than {target.name}:"
+            f" of its {len(ours)} tokens and the model's {len(theirs)}, {shared} match"
+        )
+    return ModelDrafter(load_model(draft, ops), ops, min(draft.vocab, target.vocab))

@@ -1,0 +1,79 @@
+"""The check that every kernel passes before it is used: small, ragged cases against the reference."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ..tree import Tree
+from .layout import Layout
+
+Op = Callable[..., Any]
+Case = Callable[[Op], Any]  # calls the op and returns an array, or several
+
+# As a share of the largest expected value. The reference rounds between its steps; kernels do not.
+TOLERANCES = {mx.float32: 1e-4, mx.float16: 1e-2, mx.bfloat16: 5e-2}
+TREE = Tree(tuple(range(7)), (-1, 0, 0, 1, 2, 4, 1))
+
+
+class KernelMismatch(Exception):
+    """A kernel's result is not its reference's."""
+
+
+def check(name: str, kernel: Op, reference: Op) -> None:
+    for dtype, tolerance in TOLERANCES.items():
+        for case in _cases(name, dtype):
+            compare(case(kernel), case(reference), tolerance)
+
+
+def compare(actual: Any, expected: Any, tolerance: float) -> None:
+    if not isinstance(expected, mx.array):
+        for one, other in zip(actual, expected, strict=True):
+            compare(one, other, tolerance)
+        return
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        raise KernelMismatch(f"it returned {actual.dtype} of shape {actual.shape}")
+    got, wanted = (np.array(a.astype(mx.float32)) for a in (actual, expected))
+    exact = not mx.issubdtype(expected.dtype, mx.floating)
+    margin = 0 if exact else tolerance * np.abs(wanted[np.isfinite(wanted)]).max()
+    if not np.allclose(got, wanted, rtol=0, atol=margin):
+        raise KernelMismatch(f"its {expected.dtype} result differs from the reference's")
+
+
+def _cases(name: str, dtype: mx.Dtype) -> Iterator[Case]:
+    rng = np.random.default_rng(0)
+
+    def normal(*shape: int) -> mx.array:
+        return mx.array(rng.standard_normal(shape, np.float32)).astype(dtype)
+
+    def call(*args: object) -> Case:
+        return lambda op: op(*args)
+
+    match name:
+        case "matrix":
+            weight, bias, x = normal(75, 301), normal(75), normal(1, 14, 301)
+            yield lambda op: op(weight).apply(x, bias)
+            yield lambda op: op(weight).apply(x[:, :1])
+            yield lambda op: op(weight).rows(mx.array([[74, 0, 33]]))
+        case "attention":
+            cache = normal(1, 2, 80, 24), normal(1, 2, 80, 24)
+            yield call(normal(1, 4, 7, 24), *cache, Layout(TREE), 70, 0.2, None, None)
+            yield call(normal(1, 4, 4, 24), *cache, Layout(TREE, 3), 9, 0.2, 3, normal(4))
+        case "rope":
+            positions = mx.array([5, 6, 6, 90])
+            yield call(normal(1, 3, 4, 24), positions, 24, False, 1e4, 1.0, None)
+            yield call(normal(1, 3, 4, 24), positions, 8, True, None, 0.5, mx.arange(1.0, 5.0))
+        case "rms_norm":
+            yield call(normal(3, 75), normal(75), 1e-5)
+            yield call(normal(3, 75), None, 1e-5)
+        case "swiglu":
+            yield call(normal(3, 75), normal(3, 75))
+        case "perturb":
+            keys = mx.array(rng.integers(2**32, size=(3, 2), dtype=np.uint32))
+            for filters in (0, 1.0, 0.0), (20, 0.9, 0.0), (0, 0.7, 0.05):
+                yield call(normal(3, 203), keys, 0.8, *filters)
+        case "top":
+            yield call(mx.array(rng.permutation(202).reshape(2, 101) / 8).astype(dtype), 4)
+        case _:
+            raise KernelMismatch("it has no check")

@@ -1,0 +1,37 @@
+"""A tree's shape as device arrays, made once per pass and shared by all layers."""
+
+from functools import cached_property
+
+import mlx.core as mx
+
+from ..tree import Tree
+
+
+class Layout:
+    """The pass computes the rows from `start` on. Earlier passes computed those before."""
+
+    def __init__(self, tree: Tree, start: int = 0) -> None:
+        self.tree = tree
+        self.start = start
+        self.nodes = len(tree)
+        self.rows = len(tree) - start
+        self._masks: dict[tuple[int, int | None], mx.array] = {}
+
+    @cached_property
+    def parents(self) -> mx.array:
+        return mx.array(self.tree.parents, mx.int32)
+
+    def mask(self, past: int, window: int | None) -> mx.array | str | None:
+        """Which of `past` history slots and the tree's slots each row sees, as MLX takes it."""
+        if window is not None and window >= past + self.nodes:
+            window = None
+        if window is None and self.tree.is_chain:
+            return "causal" if self.rows > 1 else None
+        if (past, window) not in self._masks:
+            history = mx.ones((self.rows, past), mx.bool_)
+            mask = mx.concatenate([history, mx.array(self.tree.ancestors[self.start :])], axis=1)
+            if window is not None:
+                positions = mx.concatenate([mx.arange(-past, 0), mx.array(self.tree.depths)])
+                mask &= positions[-self.rows :, None] - positions < window
+            self._masks[past, window] = mask
+        return self._masks[past, window]

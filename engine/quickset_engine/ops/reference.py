@@ -1,0 +1,114 @@
+"""Every op in plain MLX. These define the results, and run wherever no kernel does."""
+
+import math
+
+import mlx.core as mx
+from mlx_lm.models import activations
+
+from .layout import Layout
+
+rms_norm = mx.fast.rms_norm
+swiglu = activations.swiglu
+
+
+class Matrix:
+    """A weight [outputs, inputs]. A kernel may store it in an order of its own."""
+
+    def __init__(self, weight: mx.array) -> None:
+        self._weight = weight
+
+    def apply(self, x: mx.array, bias: mx.array | None = None) -> mx.array:
+        return x @ self._weight.T if bias is None else mx.addmm(bias, x, self._weight.T)
+
+    def rows(self, ids: mx.array) -> mx.array:
+        return self._weight[ids]
+
+
+def attention(
+    queries: mx.array,
+    keys: mx.array,
+    values: mx.array,
+    layout: Layout,
+    past: int,
+    scale: float,
+    window: int | None,
+    sinks: mx.array | None,
+) -> mx.array:
+    """Tree attention for queries [1, heads, rows, dim].
+
+    Keys and values are whole buffers [1, kv_heads, capacity, dim]: `past` slots of history, then
+    one slot per node of the tree. A row sees at most `window` positions, its own included.
+    """
+    first = max(0, past + 1 - window) if window else 0
+    slots = slice(first, past + layout.nodes)
+    mask = layout.mask(past - first, window)
+    return mx.fast.scaled_dot_product_attention(
+        queries, keys[:, :, slots], values[:, :, slots], scale=scale, mask=mask, sinks=sinks
+    )
+
+
+def rope(
+    x: mx.array,
+    positions: mx.array,
+    dims: int,
+    traditional: bool,
+    base: float | None,
+    scale: float,
+    freqs: mx.array | None,
+) -> mx.array:
+    """Rotate x [1, heads, rows, dim], each row by its own position."""
+    # MLX takes one offset per batch item, so the rows pose as the batch.
+    batch = x.swapaxes(0, 2)
+    turned = mx.fast.rope(
+        batch, dims, traditional=traditional, base=base, scale=scale, offset=positions, freqs=freqs
+    )
+    return turned.swapaxes(0, 2)
+
+
+def perturb(
+    logits: mx.array, keys: mx.array, temperature: float, top_k: int, top_p: float, min_p: float
+) -> mx.array:
+    """Scores [rows, vocab] whose argmax is a draw from the filtered softmax(logits / temperature).
+
+    The filters apply in the order top_k, top_p, min_p. Among equal logits the lower id ranks first.
+    """
+    logits = logits.astype(mx.float32)
+    gaps = logits - logits.max(axis=-1, keepdims=True)
+    ids = mx.arange(logits.shape[-1], dtype=mx.uint32)
+    allowed = gaps >= (temperature * math.log(min_p) if min_p else -math.inf)
+    if top_k or top_p < 1:
+        ranked = mx.argsort(-logits, axis=-1)[:, : top_k or None]
+        last = ranked[:, -1:]
+        if top_p < 1:
+            shares = mx.softmax(mx.take_along_axis(gaps, ranked, -1) / temperature, axis=-1)
+            short = mx.cumsum(shares, axis=-1)[:, :-1] < top_p
+            last = mx.take_along_axis(ranked, short.sum(axis=-1, keepdims=True), -1)
+        cut = mx.take_along_axis(logits, last, -1)
+        allowed &= (logits > cut) | ((logits == cut) & (ids <= last))
+    return mx.where(allowed, gaps + temperature * _gumbel(ids, keys), -math.inf)
+
+
+def _gumbel(ids: mx.array, keys: mx.array) -> mx.array:
+    """Noise that is a function of a row's two key words and the token's id, and nothing else."""
+    bits = _mix(_mix(ids ^ keys[:, :1]) + keys[:, 1:])
+    uniform = ((bits >> 1).astype(mx.float32) + 0.5) * (2.0**-31 - 2.0**-55)  # never 0 or 1
+    return -mx.log(-mx.log1p(-uniform))
+
+
+def _mix(h: mx.array) -> mx.array:
+    """MurmurHash3's 32-bit finaliser."""
+    h = (h ^ (h >> 16)) * mx.array(0x85EBCA6B, mx.uint32)
+    h = (h ^ (h >> 13)) * mx.array(0xC2B2AE35, mx.uint32)
+    return h ^ (h >> 16)
+
+
+def top(scores: mx.array, count: int) -> tuple[mx.array, mx.array]:
+    """The ids of each row's `count` best scores, best first, and their softmax probabilities."""
+    if count == 1:
+        ids = mx.argmax(scores, axis=-1, keepdims=True)
+    else:
+        ids = mx.argpartition(-scores, count - 1, axis=-1)[:, :count]
+        ids = mx.take_along_axis(ids, mx.argsort(-mx.take_along_axis(scores, ids, -1), -1), -1)
+    scores = scores.astype(mx.float32)
+    total = mx.logsumexp(scores, axis=-1, keepdims=True)
+    return ids.astype(mx.int32), mx.exp(mx.take_along_axis(scores, ids, -1) - total)

@@ -1,0 +1,36 @@
+"""How an engine is set up."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from platformdirs import user_cache_path
+
+from .budget import MAX_ROWS
+from .errors import LoadError
+
+
+def default_home() -> Path:
+    return user_cache_path("quickset")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The fields mean what the flags of `quickset serve` with the same names mean."""
+
+    drafter: str = "auto"
+    rows: int | None = None  # None lets the budget choose
+    chain: bool = False
+    kernels: Literal["auto", "reference"] = "auto"
+    context: int | None = None  # None takes the model's own
+    max_batch: int = 4
+    home: Path = field(default_factory=default_home)
+
+    def __post_init__(self) -> None:
+        for name, value in ("rows", self.rows), ("max_batch", self.max_batch):
+            if value is not None and not 1 <= value <= MAX_ROWS:
+                raise LoadError(f"{name} must be between 1 and {MAX_ROWS}, not {value}")
+        if self.kernels not in ("auto", "reference"):
+            raise LoadError(f"kernels must be auto or reference, not {self.kernels}")
+        if self.context is not None and self.context < 2:
+            raise LoadError(f"context must be 2 or more, not {self.context}")

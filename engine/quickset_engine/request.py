@@ -1,0 +1,88 @@
+"""What goes into the engine and what comes out: plain values, safe to pass between threads."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from .errors import RequestError
+from .sampling import Sampling
+from .stopping import FinishReason
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    sampling: Sampling = field(default_factory=Sampling, kw_only=True)
+    max_tokens: int | None = field(default=None, kw_only=True)  # None: until the context is full
+    stop: Sequence[str] = field(default=(), kw_only=True)
+    ignore_eos: bool = field(default=False, kw_only=True)
+    arrival: float = field(default_factory=time.perf_counter, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not self.prompt:
+            raise RequestError("the prompt is empty", "prompt")
+        if self.max_tokens is not None and self.max_tokens < 1:
+            raise RequestError(f"max_tokens must be 1 or more, not {self.max_tokens}", "max_tokens")
+        if isinstance(self.stop, str) or not all(self.stop):
+            raise RequestError("stop must be a list of strings, none of them empty", "stop")
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a front end needs to know about the loaded model."""
+
+    name: str
+    drafter: str
+    context: int
+    vocab: int
+    kernels: str
+    fallbacks: dict[str, str]  # op -> why its kernel is not in use
+
+    def admit(self, request: Request) -> None:
+        """Raise `RequestError` unless the model can serve the request."""
+        if len(request.prompt) >= self.context:
+            raise RequestError(
+                f"the prompt has {len(request.prompt)} tokens, which leaves no room for a reply"
+                f" in the context of {self.context}",
+                "prompt",
+                "context_length_exceeded",
+            )
+        if min(request.prompt) < 0 or max(request.prompt) >= self.vocab:
+            raise RequestError(f"token ids must lie between 0 and {self.vocab - 1}", "prompt")
+
+
+@dataclass
+class Timings:
+    """Prefill gives the first token. The rounds give all others, and make up `decode_ms`."""
+
+    queue_ms: float = 0.0
+    prefill_ms: float = 0.0
+    ttft_ms: float = 0.0
+    decode_ms: float = 0.0
+    draft_ms: float = 0.0
+    verify_ms: float = 0.0
+    rounds: int = 0
+    tokens_per_round: float = 0.0
+    mean_rows: float = 0.0
+
+    def add_round(self, rows: int, tokens: int, draft_ms: float, verify_ms: float) -> None:
+        self.rounds += 1
+        self.draft_ms += draft_ms
+        self.verify_ms += verify_ms
+        self.tokens_per_round += (tokens - self.tokens_per_round) / self.rounds
+        self.mean_rows += (rows - self.mean_rows) / self.rounds
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one step added to one reply."""
+
+    tokens: list[int]
+    text: str
+    rows: int  # of the round's tree; 0 if the update does not come from a round
+    timings: Timings  # so far
+    finish_reason: FinishReason | None = None
+
+
+def ms_since(start: float) -> float:
+    return (time.perf_counter() - start) * 1e3

@@ -1,0 +1,94 @@
+"""Turns tokens into text one at a time, and says where the reply ends."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+Decode = Callable[[list[int]], str]
+
+
+class Detokenizer:
+    """Streams text without ever splitting a character.
+
+    A token's text depends on its neighbours (leading spaces, bytes of one character), so the newest
+    tokens are decoded behind the last ones that ended cleanly.
+    """
+
+    def __init__(self, decode: Decode) -> None:
+        self._decode = decode
+        self._window: list[int] = []
+        self._settled = 0  # tokens at the start of the window that are only context
+        self._sent = 0  # characters of the window's text
+
+    def push(self, token: int) -> str:
+        self._window.append(token)
+        text = self._decode(self._window)
+        whole = text.rstrip("\ufffd")
+        piece = whole[self._sent :]
+        self._sent += len(piece)
+        if piece and whole == text:
+            del self._window[: self._settled]
+            self._settled = len(self._window)
+            self._sent = len(self._decode(self._window))
+        return piece
+
+    def finish(self) -> str:
+        """What was held back in case more bytes came."""
+        return self._decode(self._window)[self._sent :]
+
+
+class StopMatcher:
+    """Passes text through up to the first stop string, holding back what may yet begin one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.matched: str | None = None
+
+    def push(self, piece: str) -> str:
+        text = self._held + piece
+        if found := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+            start, self.matched = min(found)
+            self._held = ""
+            return text[:start]
+        start = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[start:]
+        return text[:start]
+
+    def finish(self) -> str:
+        return self._held
+
+
+def _partial_match(text: str, stop: str) -> int:
+    """Where the longest ending of `text` that begins `stop` starts."""
+    start = text.find(stop[0])
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start
+
+
+class Writer:
+    """A reply in progress. It takes one token at a time, so rounds leave no trace in it."""
+
+    def __init__(
+        self, decode: Decode, eos: Collection[int], stops: Sequence[str], max_tokens: int
+    ) -> None:
+        self._detokenizer = Detokenizer(decode)
+        self._matcher = StopMatcher(stops)
+        self._eos = eos
+        self.remaining = max_tokens
+        self.finish_reason: FinishReason | None = None
+
+    def push(self, token: int) -> str:
+        """The text that this token releases. Sets `finish_reason` if the token is the last."""
+        self.remaining -= 1
+        is_eos = token in self._eos
+        piece = "" if is_eos else self._detokenizer.push(token)
+        if is_eos or self.remaining == 0:
+            self.finish_reason = "stop" if is_eos else "length"
+            text = self._matcher.push(piece + self._detokenizer.finish()) + self._matcher.finish()
+        else:
+            text = self._matcher.push(piece)
+        if self._matcher.matched is not None:
+            self.finish_reason = "stop"
+        return text

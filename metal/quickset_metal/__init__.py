@@ -1,0 +1,1 @@
+"""Apple GPU kernels. Internal to Quickset."""

@@ -1,0 +1,1 @@
+"""The `quickset` command and its HTTP server. No name in this package is public."""
