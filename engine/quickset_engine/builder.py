@@ -79,7 +79,9 @@ class Draft:
             return node.ranked
         for source, offer in node.offers:
             for token, q, more in offer():
-                child = node.children.get(token) or node.children.setdefault(token, Node(token, node))
+                child = node.children.get(token) or node.children.setdefault(
+                    token, Node(token, node)
+                )
                 child.sources += (source,)
                 child.evidence += logit(q)
                 if more:

@@ -126,10 +126,10 @@ class Engine:
         seq.commit()
         chunk = Tree.chain(seq.tokens[seq.num_read : seq.num_read + machine.prefill_chunk()])
         seq.pend_path = list(range(len(chunk)))
+        tokens: list[int] = []
         if seq.is_prefilling:
             self._target.forward([Segment(seq.cache, chunk, outputs=0)])
             seq.flush()
-            tokens, text = [], ""
         else:
             tokens, text = seq.emit(*self._choose([seq], [Segment(seq.cache, chunk, outputs=1)]))
         if seq.writer.remaining > 1 and not seq.finish_reason:
@@ -143,7 +143,9 @@ class Engine:
     def _choose(self, seqs: Sequence[Seq], segments: Sequence[Segment]) -> list[list[int]]:
         """One pass of the target, and its choice of next token at each row that has logits."""
         choices = []
-        for seq, segment, logits in zip(seqs, segments, self._target.forward(segments), strict=True):
+        for seq, segment, logits in zip(
+            seqs, segments, self._target.forward(segments), strict=True
+        ):
             depths = segment.tree.depths[-segment.outputs :]
             positions = [seq.cache.length + depth + 1 for depth in depths]
             choices.append(self._ops.top(seq.sampler.scores(self._ops, logits, positions), 1)[0])

@@ -38,6 +38,14 @@ def prefill_chunk() -> int:
     return 192 if on_cpu() else 1024
 
 
+def release_thread() -> None:
+    """Free MLX's state for a thread that is about to end.
+
+    Left to the thread's own exit, that races with the interpreter's and can abort the process.
+    """
+    mx.clear_streams()
+
+
 def bound_buffer_cache() -> None:
     """MLX would otherwise keep freed buffers until they fill most of the memory."""
     mx.set_cache_limit(BUFFER_CACHE_BYTES if on_cpu() else 8 * BUFFER_CACHE_BYTES)

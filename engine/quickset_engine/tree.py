@@ -13,7 +13,7 @@ class Tree:
     """Row 0 is the root, with parent -1. Every other row comes after its parent.
 
     A row's position is the root's plus its depth, so siblings share a position. It sees the
-    history, its ancestors and itself. A prefill chunk is a chain, and plain decoding is a lone root.
+    history, its ancestors and itself. A prefill chunk is a chain, and plain decoding a lone root.
     """
 
     tokens: tuple[int, ...]

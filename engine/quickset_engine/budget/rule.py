@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 
-def expected_tokens(scores: Sequence[float], anchors: int, counts: Sequence[int]) -> dict[int, float]:
+def expected_tokens(
+    scores: Sequence[float], anchors: int, counts: Sequence[int]
+) -> dict[int, float]:
     """E(n) for each allowed count n, from the nodes' path probabilities in falling order.
 
     Each anchor yields a token for certain, and each further row yields its node's probability. The

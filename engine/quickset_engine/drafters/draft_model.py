@@ -89,4 +89,6 @@ class ModelDrafter:
     def _known(self, tree: Tree) -> Tree:
         if max(tree.tokens) < self._vocab:
             return tree
-        return Tree(tuple(token if token < self._vocab else 0 for token in tree.tokens), tree.parents)
+        return Tree(
+            tuple(token if token < self._vocab else 0 for token in tree.tokens), tree.parents
+        )

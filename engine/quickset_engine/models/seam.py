@@ -62,7 +62,9 @@ def install_ops(model: Module, ops: Ops, attend: Callable[..., mx.array]) -> Non
             _use_matrix(module, ops)
         elif isinstance(call := type(module).__call__, FunctionType):
             scope = call.__globals__
-            names = {name: ours for name, (stock, ours) in swaps.items() if scope.get(name) is stock}
+            names = {
+                name: ours for name, (stock, ours) in swaps.items() if scope.get(name) is stock
+            }
             if names.keys() & call.__code__.co_names:
                 override(module, __call__=_with_globals(call, scope | names))
         mx.eval([value for value in module.values() if isinstance(value, mx.array)])

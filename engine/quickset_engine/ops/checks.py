@@ -1,4 +1,4 @@
-"""The check that every kernel passes before it is used: small, ragged cases against the reference."""
+"""What every kernel passes before it is used: small, ragged cases against its reference."""
 
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -1,6 +1,7 @@
 """A tree's shape as device arrays, made once per pass and shared by all layers."""
 
 from functools import cached_property
+from typing import Any
 
 import mlx.core as mx
 
@@ -29,7 +30,8 @@ class Layout:
             return "causal" if self.rows > 1 else None
         if (past, window) not in self._masks:
             history = mx.ones((self.rows, past), mx.bool_)
-            mask = mx.concatenate([history, mx.array(self.tree.ancestors[self.start :])], axis=1)
+            ancestors: Any = self.tree.ancestors[self.start :]
+            mask = mx.concatenate([history, mx.array(ancestors)], axis=1)
             if window is not None:
                 positions = mx.concatenate([mx.arange(-past, 0), mx.array(self.tree.depths)])
                 mask &= positions[-self.rows :, None] - positions < window

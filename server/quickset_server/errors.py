@@ -1,0 +1,43 @@
+"""Every way in which a request can fail, as one exception that any protocol can render."""
+
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from quickset_engine import RequestError
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+        self.headers = headers
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        match error:
+            case ApiError():
+                return error
+            case RequestError():
+                return cls(400, str(error), param=error.param, code=error.code)
+            case HTTPException():
+                return cls(error.status_code, error.detail, headers=dict(error.headers or {}))
+            case _:
+                return cls(500, f"internal error ({type(error).__name__}); see the server's log")
+
+    def openai_body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = {429: "rate_limit_error"}.get(self.status, kind)
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        }

@@ -1,0 +1,1 @@
+"""The OpenAI protocol, as a translation to and from the engine's requests and updates."""

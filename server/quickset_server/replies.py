@@ -1,0 +1,48 @@
+"""Sends a job's reply, streamed or whole, and abandons the job if the client leaves."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any
+
+from sse_starlette import EventSourceResponse
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from .config import Config
+from .job import Job
+
+Json = dict[str, Any]
+
+
+def event(payload: Json) -> str:
+    # ASCII only: some clients split lines at Unicode's other line separators too.
+    return json.dumps(payload, separators=(",", ":"))
+
+
+class StreamedReply(EventSourceResponse):
+    def __init__(self, job: Job, events: AsyncIterator[Any], config: Config) -> None:
+        super().__init__(
+            events, ping=config.keep_alive_s, sep="\n", shutdown_grace_period=config.drain_s
+        )
+        self._job = job
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            self._job.abandon()
+
+
+async def whole_reply(job: Job, body: Coroutine[Any, Any, Json], request: Request) -> Response:
+    reply = asyncio.create_task(body)
+    # The body has been read, so the next message can only be the disconnect.
+    disconnect = asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([reply, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        return JSONResponse(reply.result()) if reply.done() else Response(status_code=499)
+    finally:
+        job.abandon()
+        reply.cancel()
+        disconnect.cancel()

@@ -1,0 +1,139 @@
+"""Each instruction set that this machine can run, against the reference ops."""
+
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from helpers import floats, random_tree
+from quickset_cpu import CpuKernels, build
+from quickset_engine.ops import Layout, checks, load_ops, reference, with_kernels
+from quickset_engine.tree import Tree
+
+pytestmark = pytest.mark.cpu_kernels
+DTYPES = [mx.bfloat16, mx.float16, mx.float32]
+
+
+@pytest.fixture(scope="module", params=["native", "haswell", "x86-64"])
+def kernels(request, home):
+    arch = request.param
+    if arch != "native" and platform.machine() != "x86_64":
+        pytest.skip("not an x86 machine")
+    if arch == "haswell" and "avx2" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("no AVX2")
+    built = CpuKernels(home / "kernels", f"-march={arch}")
+    assert built.name == {"haswell": "cpu-avx2", "x86-64": "cpu-portable"}.get(arch, built.name)
+    ops = with_kernels(built.name, built.ops)
+    assert not ops.fallbacks
+    return ops
+
+
+def normal(rng, dtype, *shape):
+    return mx.array(rng.standard_normal(shape, np.float32)).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 7), (96, 1030), (250, 64)])
+def test_matmul_is_right_and_ignores_the_row_count(kernels, dtype, outputs, inputs):
+    rng = np.random.default_rng(0)
+    weight, bias = normal(rng, dtype, outputs, inputs), normal(rng, dtype, outputs)
+    x, matrix = normal(rng, dtype, 70, inputs), kernels.matrix(weight)
+    whole = floats(matrix.apply(x, bias))
+    exact = floats(x).astype(np.float64) @ floats(weight).T + floats(bias)
+    np.testing.assert_allclose(whole, exact, rtol=mx.finfo(dtype).eps, atol=3e-4)
+    for rows in range(1, 27):
+        np.testing.assert_array_equal(floats(matrix.apply(x[-rows:], bias)), whole[-rows:])
+    assert mx.array_equal(matrix.rows(mx.arange(outputs)), weight)
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16], ids=str)
+def test_conversions_round_as_mlx_does(kernels, dtype):
+    every = mx.arange(2**16).astype(mx.uint16).view(dtype)[:, None]
+    for factor in 1.0, 1.1, 0.013:
+        weight = mx.array([[factor]], dtype)
+        expected = floats((every.astype(mx.float32) * weight.astype(mx.float32)).astype(dtype))
+        actual = floats(kernels.matrix(weight).apply(every))
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-35)
+
+
+def test_strided_inputs_are_read_correctly(kernels):
+    rng = np.random.default_rng(1)
+    weight, x = normal(rng, mx.float32, 20, 40).T, normal(rng, mx.float32, 40, 6)
+    for view in x[::2].T, x[20:].T[::-1], mx.broadcast_to(x[:20, 0], (3, 20)):
+        checks.compare(kernels.matrix(weight).apply(view), view @ weight.T, 1e-5)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_attention_is_right_and_depends_on_the_path_alone(kernels, seed):
+    rng = np.random.default_rng(seed)
+    dtype, dim = DTYPES[seed % 3], int(rng.choice([8, 20, 64, 128]))
+    kv_heads, group, past = (int(rng.integers(*span)) for span in ((1, 4), (1, 5), (0, 150)))
+    tree = random_tree(rng, int(rng.integers(1, 40)))
+    window = [None, int(rng.integers(1, 60))][seed % 2]
+    sinks = normal(rng, dtype, kv_heads * group) if seed % 5 == 0 else None
+    queries = normal(rng, dtype, 1, kv_heads * group, len(tree), dim)
+    keys, values = (normal(rng, dtype, 1, kv_heads, past + len(tree), dim) for _ in range(2))
+    rest = dim**-0.5, window, sinks
+
+    out = kernels.attention(queries, keys, values, Layout(tree), past, *rest)
+    expected = reference.attention(queries, keys, values, Layout(tree), past, *rest)
+    checks.compare(out, expected, checks.TOLERANCES[dtype])
+    for row in range(len(tree)):
+        slots = mx.array([*range(past), *(past + r for r in tree.path(row))])
+        own = queries[:, :, row : row + 1], keys[:, :, slots], values[:, :, slots]
+        alone = kernels.attention(*own, Layout(Tree.chain([0])), slots.size - 1, *rest)
+        assert mx.array_equal(alone[:, :, 0], out[:, :, row])
+
+
+def test_wrong_shapes_are_refused_before_a_kernel_runs(kernels):
+    with pytest.raises(ValueError, match="does not fit"):
+        kernels.matrix(mx.ones((4, 8))).apply(mx.ones((1, 9)))
+    q = mx.ones((1, 1, 2, 8))
+    with pytest.raises(ValueError, match="does not fit the cache"):
+        kernels.attention(q, q, q, Layout(Tree.chain([0, 1])), 1, 1.0, None, None)
+
+
+def test_results_do_not_depend_on_the_thread_count(home, best_ops):
+    program = f"""
+import hashlib, pathlib, sys
+import mlx.core as mx, numpy as np
+from quickset_cpu import build
+build.usable_cores = lambda: int(sys.argv[1])
+native = build.load_extension(pathlib.Path({str(home / "kernels")!r}), "-march=native")
+rng = np.random.default_rng(0)
+w, q, k = (mx.array(rng.standard_normal(s)) for s in [(300, 64), (1, 6, 30, 64), (1, 1, 230, 64)])
+out = native.attention(q, k, k, mx.arange(-1, 29) // 2, 200, 0.1, 0, None)
+print(hashlib.sha256(np.array(native.matmul(native.pack(w), 300, 64, out))).hexdigest())
+"""
+    digests = {subprocess.check_output([sys.executable, "-c", program, n]) for n in ("1", "2", "7")}
+    assert len(digests) == 1
+
+
+def test_a_kernel_that_fails_its_check_falls_back_alone(best_ops, caplog):
+    def crashes(*_):
+        raise RuntimeError("no such instruction")
+
+    offered = {"swiglu": lambda gate, x: gate * x, "rope": crashes, "top": best_ops.top}
+    ops = with_kernels("test", offered)
+    assert (ops.swiglu, ops.rope, ops.top) == (reference.swiglu, reference.rope, best_ops.top)
+    assert ops.fallbacks.keys() == {"swiglu", "rope"}
+    assert "no such instruction" in caplog.text
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_a_failed_build_falls_back(tmp_path, monkeypatch, compiler):
+    monkeypatch.setenv("CXX", compiler)
+    ops = load_ops("auto", tmp_path)
+    assert ops.backend == "reference"
+    assert compiler in ops.fallbacks["matrix"]
+
+
+def test_a_truncated_library_is_not_loaded(home, best_ops, tmp_path):
+    whole = next((home / "kernels").glob("*.so"))
+    (cut := tmp_path / "cut.so").write_bytes(whole.read_bytes()[:5000])
+    assert build._is_intact(whole)
+    assert not build._is_intact(cut)

@@ -1,0 +1,92 @@
+"""Tiny random checkpoints, written to disk in the formats that real ones have."""
+
+import importlib
+import json
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+SPECIALS = ["<|im_start|>", "<|im_end|>"]
+WORDS = ["red", "Ġfo", "xĠran", "ok", "junk", "Ġthe", "Ġcat", "Ġsat"]
+VOCAB = 288  # padded beyond the tokenizer's size, as in many real models
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+BASE = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1000.0,
+    "vocab_size": VOCAB,
+    "max_position_embeddings": 2048,
+    "tie_word_embeddings": False,
+}
+FAMILIES = {
+    "llama": {
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 4,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        }
+    },
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {
+        "head_dim": 24,
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 512,
+        },
+    },
+}
+
+
+def write_tokenizer(folder, words=WORDS, template=TEMPLATE):
+    """Byte-level, so that any text has tokens, and a token can be part of a character."""
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *words]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIALS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": template}))
+
+
+def random_weight(name, shape, rng):
+    values = rng.standard_normal(shape)
+    if "norm" in name:
+        return 1 + 0.2 * values
+    if len(shape) == 1:
+        return 0.2 * values
+    # Sharp logits, so that a drafter with similar weights is often right.
+    return values * (3 if "lm_head" in name else 1) / np.sqrt(shape[-1])
+
+
+def write_model(folder, family="llama", *, dtype="float32", seed=0, noise=0.0, **changes):
+    """`noise` disturbs the weights, which makes a drafter that is right only some of the time."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    config = {"model_type": family} | BASE | FAMILIES.get(family, {}) | changes
+    (folder / "config.json").write_text(json.dumps(config))
+    module = importlib.import_module(f"mlx_lm.models.{family}")
+    model = module.Model(module.ModelArgs.from_dict(config))
+    rng, other = np.random.default_rng(seed), np.random.default_rng(seed + 1000)
+    weights = {}
+    for name, value in tree_flatten(model.parameters()):
+        ours, theirs = (random_weight(name, value.shape, r) for r in (rng, other))
+        weights[name] = mx.array(ours + noise * (theirs - ours)).astype(getattr(mx, dtype))
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    write_tokenizer(folder)
+    return str(folder)
