@@ -6,6 +6,7 @@ import numpy as np
 import tiny
 from quickset_engine import Request
 from quickset_engine.builder import Guess
+from quickset_engine.drafters.lookup import Index
 from quickset_engine.tree import Tree
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -44,7 +45,7 @@ class Script:
     The real model still runs, so caches and commits are real. Only its logits are replaced.
     """
 
-    name, breadth, is_free = "oracle", 0, True
+    name, breadth, is_free, rewinds = "oracle", 0, True, True
 
     def __init__(self, engine, oracle=True):
         self.tokens = []
@@ -65,12 +66,15 @@ class Script:
         self.before_pass()
         results = []
         for segment, logits in zip(segments, self._forward(segments), strict=True):
-            (seq,) = [s for s in self._engine._running if s.cache is segment.cache]
+            (seq,) = [s for s in self._engine._scheduler.running if s.cache is segment.cache]
             first = segment.cache.length + 1 - len(seq.request.prompt)
             depths = segment.tree.depths[len(segment.tree) - segment.outputs :]
             wanted = mx.array([self._token(first + depth) for depth in depths], mx.int32)
             results.append(logits * 0 + 100 * (wanted[:, None] == mx.arange(tiny.VOCAB)))
         return results
+
+    def new_state(self):
+        return Index()
 
     def catch_up(self, seq):
         pass

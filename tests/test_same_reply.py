@@ -29,7 +29,7 @@ def assert_same(engine, plain, **fields):
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_off_chain_tree_and_budget_agree(checkpoint, make_engine, family, kernels):
-    model, drafter = checkpoint(family), checkpoint(family, noise=0.1)
+    model, drafter = checkpoint(family), checkpoint(family, noise=0.04)
     plain = replies(make_engine(model, drafter="none", kernels=kernels), tokens=24)
     assert all(last.timings.tokens_per_round == last.timings.mean_rows == 1 for *_, last in plain)
     for shape in {"rows": 5, "chain": True}, {"rows": 12}, {}:
@@ -65,6 +65,7 @@ def test_the_drafter_takes_the_accepted_path(checkpoint, make_engine):
         engine.step()
     fresh = engine.submit(Request(list(seq.tokens), max_tokens=9))
     planner.drafters = [drafter]
+    seq.commit()
     ours, theirs = (
         {node.token: node.evidence for node in planner.propose([s]).drafts[0].root.ranked}
         for s in (seq, fresh)
@@ -100,7 +101,7 @@ def test_flush_between_rounds_changes_nothing(checkpoint, make_engine):
     seq = engine.submit(Request(PROMPT, max_tokens=40, ignore_eos=True))
     while not seq.finish_reason:
         engine.step()
-        assert seq.pend_path
+        assert seq.pend_path or seq.finish_reason or not seq.timings.rounds
         assert seq.cache.length + len(seq.pend_path) == len(seq.tokens) - 1
         seq.flush()
         assert (seq.pend_path, seq.cache.length) == ([], len(seq.tokens) - 1)

@@ -7,6 +7,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
+from mlx_lm.utils import quantize_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SPECIALS = ["<|im_start|>", "<|im_end|>"]
@@ -50,6 +51,46 @@ FAMILIES = {
         },
     },
 }
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+EXPERTS |= {"decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": True}
+DELTA_NET = {
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+    "linear_num_value_heads": 4,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+    "linear_conv_kernel_dim": 4,
+    "partial_rotary_factor": 0.5,
+    "shared_expert_intermediate_size": 32,
+}
+MAMBA = {
+    "num_hidden_layers": 5,
+    "hybrid_override_pattern": "M*E-M",
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 32,
+    "conv_kernel": 4,
+    "n_groups": 2,
+    "use_conv_bias": True,
+    "layer_norm_epsilon": 1e-5,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "moe_shared_expert_intermediate_size": 32,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 1.5,
+} | dict.fromkeys(["attention_bias", "mamba_proj_bias", "mlp_bias", "use_bias"], False)
+FAMILIES |= {
+    "qwen3_moe": EXPERTS,
+    "qwen3_5": DELTA_NET,
+    "qwen3_5_moe": DELTA_NET | EXPERTS,
+    "qwen3_next": DELTA_NET | EXPERTS,
+    "nemotron_h": MAMBA | EXPERTS,
+    "gemma3_text": {"sliding_window": 6, "sliding_window_pattern": 2, "query_pre_attn_scalar": 16},
+    "gpt_oss": {"sliding_window": 4, "num_local_experts": 4, "num_experts_per_tok": 2},
+}
+RECURRENT = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h"]
 
 
 def write_tokenizer(folder, words=WORDS, template=TEMPLATE):
@@ -66,6 +107,10 @@ def write_tokenizer(folder, words=WORDS, template=TEMPLATE):
 
 def random_weight(name, shape, rng):
     values = rng.standard_normal(shape)
+    if "A_log" in name:
+        return -3 + 0.3 * values  # a slow decay: a state that forgets at once would hide faults
+    if "conv1d.weight" in name:
+        return 0.5 * values
     if "norm" in name:
         return 1 + 0.2 * values
     if len(shape) == 1:
@@ -74,12 +119,13 @@ def random_weight(name, shape, rng):
     return values * (3 if "lm_head" in name else 1) / np.sqrt(shape[-1])
 
 
-def write_model(folder, family="llama", *, dtype="float32", seed=0, noise=0.0, **changes):
+def write_model(
+    folder, family="llama", *, dtype="float32", seed=0, noise=0.0, bits=None, **changes
+):
     """`noise` disturbs the weights, which makes a drafter that is right only some of the time."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     config = {"model_type": family} | BASE | FAMILIES.get(family, {}) | changes
-    (folder / "config.json").write_text(json.dumps(config))
     module = importlib.import_module(f"mlx_lm.models.{family}")
     model = module.Model(module.ModelArgs.from_dict(config))
     rng, other = np.random.default_rng(seed), np.random.default_rng(seed + 1000)
@@ -87,6 +133,11 @@ def write_model(folder, family="llama", *, dtype="float32", seed=0, noise=0.0, *
     for name, value in tree_flatten(model.parameters()):
         ours, theirs = (random_weight(name, value.shape, r) for r in (rng, other))
         weights[name] = mx.array(ours + noise * (theirs - ours)).astype(getattr(mx, dtype))
+    if bits:
+        model.load_weights(list(weights.items()))
+        model, config = quantize_model(model, config, 32, bits)
+        weights = dict(tree_flatten(model.parameters()))
+    (folder / "config.json").write_text(json.dumps(config))
     mx.save_safetensors(str(folder / "model.safetensors"), weights)
     write_tokenizer(folder)
     return str(folder)

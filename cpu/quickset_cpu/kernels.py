@@ -38,6 +38,9 @@ class CpuKernels:
             "rope": native.rope,
             "rms_norm": native.rms_norm,
             "swiglu": native.swiglu,
+            "convolve": self._convolve,
+            "recur": self._recur,
+            "fold": lambda state, pending: native.recur(state, pending, ())[0],
             "perturb": native.perturb,
             "top": native.top,
         }
@@ -57,3 +60,29 @@ class CpuKernels:
             queries, keys, values, layout.parents, past, scale, window or 0, sinks
         )
         return out
+
+    def _convolve(
+        self,
+        x: mx.array,
+        history: mx.array,
+        weight: mx.array,
+        bias: mx.array | None,
+        layout: Layout,
+    ) -> mx.array:
+        out: mx.array = self._native.convolve(x, history, weight, bias, layout.parents)
+        return out
+
+    def _recur(
+        self,
+        state: mx.array,
+        pending: tuple[mx.array, ...] | None,
+        q: mx.array,
+        k: mx.array,
+        v: mx.array,
+        g: mx.array,
+        beta: mx.array | None,
+        layout: Layout,
+    ) -> tuple[mx.array, mx.array, mx.array]:
+        tree = [g, v, k, layout.parents, q, *(() if beta is None else (beta,))]
+        state, y, u = self._native.recur(state, pending or (), tree)
+        return y, state, u

@@ -6,7 +6,7 @@ The names in `__all__` are the public Python surface; docs/python.md lists their
 from .engine import Engine
 from .errors import LoadError, RequestError
 from .options import Options
-from .request import ModelInfo, Request, Timings, Update
+from .request import ModelInfo, Request, Stats, Timings, Update
 from .sampling import Sampling
 from .seq import Seq
 
@@ -19,6 +19,7 @@ __all__ = [
     "RequestError",
     "Sampling",
     "Seq",
+    "Stats",
     "Timings",
     "Update",
 ]

@@ -1,8 +1,11 @@
 """What the engine needs to know about the hardware that it runs on."""
 
+import os
 import platform
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.metadata import version
+from pathlib import Path
 
 import mlx.core as mx
 
@@ -10,8 +13,6 @@ from quickset_cpu.cores import usable_cores
 
 from .budget import MAX_ROWS
 from .ops import on_cpu
-
-BUFFER_CACHE_BYTES = 128 << 20
 
 
 def describe() -> str:
@@ -33,9 +34,26 @@ def row_counts(cpu: bool, experts: bool) -> Sequence[int]:
     return range(1, MAX_ROWS + 1) if cpu or experts else (1, 8, 16, 32)
 
 
-def prefill_chunk() -> int:
-    """Rows that keep the device busy, yet leave room for rounds and cancellations between."""
-    return 192 if on_cpu() else 1024
+def safe_memory() -> int:
+    """Bytes that leave room for the system and the user's other programs."""
+    if working_set := _working_set():
+        return int(0.9 * working_set)
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for limit in "memory.max", "memory/memory.limit_in_bytes":  # of a container
+        with suppress(OSError, ValueError):
+            total = min(total, int(Path("/sys/fs/cgroup", limit).read_text()))
+    return int(0.75 * total)
+
+
+def wire_memory(limit: int) -> None:
+    """Keep macOS from paging the GPU's buffers out, up to what it recommends."""
+    if working_set := _working_set():
+        with suppress(RuntimeError, ValueError):  # before macOS 15
+            mx.set_wired_limit(min(limit, working_set))
+
+
+def _working_set() -> int:
+    return int(mx.device_info().get("max_recommended_working_set_size", 0))
 
 
 def release_thread() -> None:
@@ -44,8 +62,3 @@ def release_thread() -> None:
     Left to the thread's own exit, that races with the interpreter's and can abort the process.
     """
     mx.clear_streams()
-
-
-def bound_buffer_cache() -> None:
-    """MLX would otherwise keep freed buffers until they fill most of the memory."""
-    mx.set_cache_limit(BUFFER_CACHE_BYTES if on_cpu() else 8 * BUFFER_CACHE_BYTES)

@@ -24,6 +24,8 @@ class Options:
     kernels: Literal["auto", "reference"] = "auto"
     context: int | None = None  # None takes the model's own
     max_batch: int = 4
+    memory: int | None = None  # bytes; None takes a safe share of the machine's
+    wire: bool = True
     home: Path = field(default_factory=default_home)
 
     def __post_init__(self) -> None:
@@ -32,5 +34,7 @@ class Options:
                 raise LoadError(f"{name} must be between 1 and {MAX_ROWS}, not {value}")
         if self.kernels not in ("auto", "reference"):
             raise LoadError(f"kernels must be auto or reference, not {self.kernels}")
+        if self.memory is not None and self.memory <= 0:
+            raise LoadError(f"memory must be more than 0, not {self.memory}")
         if self.context is not None and self.context < 2:
             raise LoadError(f"context must be 2 or more, not {self.context}")

@@ -43,10 +43,15 @@ class Planner:
         self._max_nodes = (rows or budget.counts[-1]) - 1
         self._floor = 0.0 if rows else FLOOR
 
-    def read_prompt(self, seq: Seq) -> None:
-        """Let the drafters in use keep up with prefill, or the stream would stall after it."""
+    def settle(self, seq: Seq) -> None:
+        """Flush a sequence, and let its drafters catch up with it.
+
+        During prefill that keeps the stream from stalling after its first token. A drafter that is
+        being skipped is left behind, unless the target's hidden states are piling up for it.
+        """
+        seq.flush()
         for drafter in self.drafters:
-            if drafter.is_free or not self.budget.ledgers[drafter.name].skipped:
+            if seq.cache.taps or not self.budget.ledgers[drafter.name].skipped:
                 drafter.catch_up(seq)
 
     def propose(self, seqs: Sequence[Seq]) -> Plan:

@@ -34,16 +34,18 @@ class ModelInfo:
     name: str
     drafter: str
     context: int
+    capacity: int  # the context, or less if that does not fit the memory
     vocab: int
     kernels: str
     fallbacks: dict[str, str]  # op -> why its kernel is not in use
 
     def admit(self, request: Request) -> None:
         """Raise `RequestError` unless the model can serve the request."""
-        if len(request.prompt) >= self.context:
+        if len(request.prompt) >= self.capacity:
+            limit = "the context of" if self.capacity == self.context else "memory, which holds"
             raise RequestError(
                 f"the prompt has {len(request.prompt)} tokens, which leaves no room for a reply"
-                f" in the context of {self.context}",
+                f" in {limit} {self.capacity} tokens",
                 "prompt",
                 "context_length_exceeded",
             )
@@ -82,6 +84,23 @@ class Update:
     rows: int  # of the round's tree; 0 if the update does not come from a round
     timings: Timings  # so far
     finish_reason: FinishReason | None = None
+    cached_tokens: int = 0  # of the prompt, that did not have to be read
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Sizes are in bytes."""
+
+    memory_limit: int
+    weights: int
+    cache_limit: int  # what the limit leaves for running and parked sequences
+    running_caches: int  # set aside, which is a little more than is in use
+    parked_caches: int
+    mlx_active: int
+    mlx_cached: int
+    mlx_peak: int
+    parked: int  # sequences
+    preemptions: int  # since the start
 
 
 def ms_since(start: float) -> float:

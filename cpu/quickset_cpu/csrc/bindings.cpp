@@ -151,6 +151,74 @@ array swiglu_op(const array& gate, const array& x) {
                 [=](auto& in, auto& out) { swiglu(in[0], in[1], size, out[0]); });
 }
 
+array convolve_op(const array& x, const array& history, const array& weight, const Optional& bias,
+                  const array& parents) {
+  require(x.ndim() == 2 && weight.ndim() == 2, "convolve: x and the weight must be matrices");
+  const int nodes = x.shape(0), channels = x.shape(1), taps = weight.shape(1);
+  require(weight.shape(0) == channels && history.shape() == mx::Shape{taps - 1, channels} &&
+              parents.size() == size_t(nodes) && (!bias || bias->size() == size_t(channels)),
+          "convolve: the shapes do not fit");
+  std::vector<array> inputs{floats(x), mx::astype(history, x.dtype()), floats(weight),
+                            mx::astype(parents, mx::int32)};
+  return launch("convolve", x.shape(), x.dtype(), with_optional(std::move(inputs), bias, x.dtype()),
+                [=](const Buffers& in, const Buffers& out) {
+                  convolve(in[0], in[1], in[2], optional_input(in, 4), in[3].as<int32_t>(), nodes,
+                           channels, taps, out[0]);
+                });
+}
+
+// `pending` is g, u, k, path and `tree` is g, v, k, parents, q, and perhaps beta. Either may be
+// empty. Returns the folded state, and for a tree y and u too.
+std::vector<array> recur_op(const array& state, const std::vector<array>& pending,
+                            const std::vector<array>& tree) {
+  require(state.ndim() == 3 && pending.size() % 4 == 0 && (tree.empty() || tree.size() >= 5) &&
+              pending.size() + tree.size() > 0,
+          "recur: wrong arguments");
+  const array& some_keys = (tree.empty() ? pending : tree)[2];
+  const Recurrence shape{.heads = state.shape(0),
+                         .key_heads = some_keys.shape(1),
+                         .value_dim = state.shape(1),
+                         .key_dim = state.shape(2),
+                         .path_length = pending.empty() ? 0 : int(pending[3].size()),
+                         .nodes = tree.empty() ? 0 : int(tree[3].size())};
+  std::vector<array> inputs{mx::astype(state, mx::float32)};
+  for (const std::vector<array>& r : {pending, tree}) {
+    if (r.empty()) continue;
+    const int nodes = r[0].shape(0);
+    require(r[0].shape() == mx::Shape{nodes, shape.heads} &&
+                r[1].shape() == mx::Shape{nodes, shape.heads, shape.value_dim} &&
+                r[2].shape() == mx::Shape{nodes, shape.key_heads, shape.key_dim} &&
+                shape.heads % shape.key_heads == 0,
+            "recur: the records do not fit the state");
+    inputs.insert(inputs.end(), {mx::astype(r[0], mx::float32), mx::astype(r[1], mx::float32),
+                                 floats(r[2]), mx::astype(r[3], mx::int32)});
+  }
+  std::vector<mx::Shape> shapes{state.shape()};
+  std::vector<mx::Dtype> dtypes{mx::float32};
+  if (!tree.empty()) {
+    require(tree[0].shape(0) == shape.nodes && tree[4].shape() == tree[2].shape() &&
+                (tree.size() == 5 || tree[5].shape() == tree[0].shape()),
+            "recur: q, beta or the parents do not fit the tree");
+    inputs.push_back(floats(tree[4]));
+    if (tree.size() > 5) inputs.push_back(mx::astype(tree[5], mx::float32));
+    shapes.insert(shapes.end(), 2, tree[1].shape());
+    dtypes.insert(dtypes.end(), {tree[4].dtype(), mx::float32});
+  }
+  const size_t t = 1 + pending.size();
+  auto kernel = std::make_shared<Kernel>("recur", [=](const Buffers& in, const Buffers& out) {
+    const auto records = [&](size_t i) {
+      return Records{in[i].as<float>(), in[i + 1].as<float>(), in[i + 2]};
+    };
+    Recurrence a = shape;
+    a.state = in[0].as<float>();
+    if (a.path_length) a.pending = records(1), a.path = in[4].as<int32_t>();
+    if (a.nodes) a.tree = records(t), a.parents = in[t + 3].as<int32_t>(), a.q = in[t + 4];
+    a.beta = optional_input(in, t + 5).as<float>();
+    recur(a, out[0].as<float>(), optional_input(out, 1), optional_input(out, 2).as<float>());
+  });
+  return array::make_arrays(shapes, dtypes, kernel, inputs);
+}
+
 array perturb_op(const array& logits, const array& keys, float temperature, int top_k, float top_p,
                  float min_p) {
   const int rows = rows_of(logits), vocab = logits.shape(-1);
@@ -192,6 +260,8 @@ NB_MODULE(quickset_native, m) {
         "scale"_a, "freqs"_a.none());
   m.def("rms_norm", rms_norm_op, "x"_a, "weight"_a.none(), "eps"_a);
   m.def("swiglu", swiglu_op);
+  m.def("convolve", convolve_op, "x"_a, "history"_a, "weight"_a, "bias"_a.none(), "parents"_a);
+  m.def("recur", recur_op);
   m.def("perturb", perturb_op);
   m.def("top", top_op);
 }

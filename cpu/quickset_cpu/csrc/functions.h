@@ -20,6 +20,8 @@ QUICKSET_INLINE Vec exp(Vec x) {
   return x < -60.0f ? Vec{} : series * Vec((Words(shifted) + 127) << 23);
 }
 
+QUICKSET_INLINE Vec silu(Vec x) { return x / (exp(-x) + 1.0f); }
+
 // log((1 + s) / (1 - s)) for |s| < 0.18.
 QUICKSET_INLINE Vec log_ratio(Vec s) {
   Vec series = splat(2.0f / 9);

@@ -64,6 +64,30 @@ void rope(const Rope& shape, Buffer x, Buffer out);
 void rms_norm(Buffer x, int rows, int width, Buffer weight, float eps, Buffer out);
 void swiglu(Buffer gate, Buffer x, size_t size, Buffer out);
 
+void convolve(Buffer x, Buffer history, Buffer weight, Buffer bias, const int32_t* parents,
+              int nodes, int channels, int taps, Buffer out);
+
+// What the recurrence needs of each node of a tree. All but k is float32.
+struct Records {
+  const float *g, *u;
+  Buffer k;
+};
+
+struct Recurrence {
+  int heads, key_heads, value_dim, key_dim;
+  const float* state;
+  Records pending;
+  const int32_t* path;  // through the pending records
+  int path_length;
+  Records tree;  // with v in the place of u
+  Buffer q;
+  const float* beta;  // null for Mamba-2
+  const int32_t* parents;
+  int nodes;  // 0 to fold only
+};
+
+void recur(const Recurrence& shape, float* state, Buffer y, float* u);
+
 struct Sampling {
   float temperature;
   int top_k;

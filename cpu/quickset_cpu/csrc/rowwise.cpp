@@ -31,7 +31,7 @@ void swiglu(Buffer gate, Buffer x, size_t size, Buffer out) {
       const ptrdiff_t end = std::min<ptrdiff_t>(size, begin + kChunk);
       for (ptrdiff_t i = begin; i < end; i += kLanes) {
         const Vec g = load(gate.as<T>() + i, end - i);
-        store(out.as<T>() + i, g / (exp(-g) + 1.0f) * load(x.as<T>() + i, end - i), end - i);
+        store(out.as<T>() + i, silu(g) * load(x.as<T>() + i, end - i), end - i);
       }
     });
   });

@@ -89,9 +89,14 @@ QUICKSET_INLINE Vec fma(Vec a, Vec b, Vec c) {
 QUICKSET_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 
 QUICKSET_INLINE float lane_sum(Vec v) {
-  float sum = v[0];
-  for (int i = 1; i < kLanes; ++i) sum += v[i];
-  return sum;
+#if defined(QUICKSET_AVX512)
+  return _mm512_reduce_add_ps(v);
+#elif defined(QUICKSET_AVX2)
+  const __m128 half = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+  return (half[0] + half[2]) + (half[1] + half[3]);
+#else
+  return (v[0] + v[2]) + (v[1] + v[3]);
+#endif
 }
 
 QUICKSET_INLINE float lane_max(Vec v) {

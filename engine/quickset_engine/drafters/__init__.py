@@ -4,7 +4,7 @@ import logging
 
 from ..catalog import drafter_for
 from ..errors import LoadError
-from ..models import Checkpoint, load_model
+from ..models import Checkpoint, Model, load_model
 from ..ops import Ops
 from .draft_model import ModelDrafter
 from .interface import Ask, Drafter
@@ -15,13 +15,15 @@ __all__ = ["Ask", "Drafter", "load_drafters"]
 log = logging.getLogger(__name__)
 
 
-def load_drafters(choice: str, target: Checkpoint, ops: Ops) -> tuple[str, list[Drafter]]:
+def load_drafters(
+    choice: str, target: Checkpoint, model: Model, ops: Ops
+) -> tuple[str, list[Drafter]]:
     """What `choice` came to, and its drafters in the order in which they run."""
     if choice == "none":
         return choice, []
     if choice == "auto":
         try:
-            return load_drafters(drafter_for(target.name) or "lookup", target, ops)
+            return load_drafters(drafter_for(target.name) or "lookup", target, model, ops)
         except LoadError as error:
             log.warning("Drafting by lookup alone: %s", error)
             choice = "lookup"
@@ -38,4 +40,6 @@ def _draft_model(draft: Checkpoint, target: Checkpoint, ops: Ops) -> Drafter:
             f"the drafter {draft.name} has another vocabulary than {target.name}:"
             f" of its {len(ours)} tokens and the model's {len(theirs)}, {shared} match"
         )
-    return ModelDrafter(load_model(draft, ops), ops, min(draft.vocab, target.vocab))
+    if (model := load_model(draft, ops)).no_trees:
+        raise LoadError(f"{draft.name} cannot draft trees, because {model.no_trees}")
+    return ModelDrafter(model, ops, min(draft.vocab, target.vocab))

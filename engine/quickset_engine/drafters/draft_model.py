@@ -26,6 +26,19 @@ class Context:
         self.tree = Tree((), ())
         self.rows: dict[Node | None, int] = {}
 
+    @property
+    def nbytes(self) -> int:
+        return self.cache.nbytes
+
+    def mark(self) -> None:
+        self.cache.mark()
+
+    def resumable(self, limit: int) -> int:
+        return limit  # it reads again whatever it cannot go back to
+
+    def fork(self, length: int) -> "Context":
+        return Context(self.cache.fork(self.cache.resumable(length)))
+
     def commit(self, tokens: Sequence[int]) -> None:
         """Keep the rows that came true. The anchor stays unread, since its logits are needed."""
         if self.tree:
@@ -55,16 +68,21 @@ class ModelDrafter:
         self._model = model
         self._ops = ops
         self._vocab = vocab
+        self.rewinds = model.rewinds
+
+    def new_state(self) -> Context:
+        return Context(self._model.new_cache())
+
+    def footprint(self, tokens: int, rows: int) -> int:
+        return self._model.footprint(tokens, rows)
 
     def catch_up(self, seq: Seq) -> None:
-        if self.name not in seq.drafting:
-            seq.drafting[self.name] = Context(self._model.new_cache())
         context: Context = seq.drafting[self.name]
         context.commit(seq.tokens)
         cache = context.cache
         while seq.num_read - cache.length > BACKLOG:
             chunk = Tree.chain(seq.tokens[cache.length : min(cache.length + CHUNK, seq.num_read)])
-            self._model.forward([Segment(cache, self._known(chunk), outputs=0)])
+            self._model.forward([Segment(cache, self._known(chunk), outputs=0, is_prefill=True)])
             cache.commit(range(len(chunk)))
             cache.flush()
 

@@ -11,6 +11,7 @@ from .interface import Ask
 ORDERS = (4, 2, 1)  # lengths of the indexed n-grams
 MAX_MATCHES = 8
 MAX_LENGTH = 32  # a longer match says no more
+BYTES_PER_TOKEN = 500
 
 Match = tuple[int, int]  # where its continuation starts, and its length
 
@@ -21,6 +22,19 @@ class Index:
     def __init__(self) -> None:
         self._ends: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         self._size = 1
+
+    @property
+    def nbytes(self) -> int:
+        return self._size * BYTES_PER_TOKEN
+
+    def mark(self) -> None:
+        pass
+
+    def resumable(self, limit: int) -> int:
+        return limit
+
+    def fork(self, length: int) -> "Index":
+        return Index()  # as quick to build again as to copy
 
     def extend(self, text: Sequence[int]) -> None:
         """Index the n-grams that have a token after them."""
@@ -47,10 +61,15 @@ class LookupDrafter:
     name = "lookup"
     breadth = 0
     is_free = True
+    rewinds = True
+
+    def new_state(self) -> Index:
+        return Index()
+
+    def footprint(self, tokens: int, rows: int) -> int:
+        return tokens * BYTES_PER_TOKEN
 
     def catch_up(self, seq: Seq) -> None:
-        if self.name not in seq.drafting:
-            seq.drafting[self.name] = Index()
         seq.drafting[self.name].extend(seq.tokens)
 
     def step(self, asks: Sequence[Ask]) -> None:

@@ -5,16 +5,33 @@ Nothing in mlx or mlx-lm is patched. Each module of a loaded model gets a privat
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import activations, base
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from ..ops import Ops, reference
+from ..ops import Ops, on_cpu, reference
 
 Module = Any  # mlx-lm's classes have no types
+
+
+@dataclass(frozen=True)
+class Positions:
+    """A position for each row, in the place of a cache's offset. Only RoPE can open it."""
+
+    array: mx.array
+
+
+def stock_class(module: Module) -> type:
+    return next(kind for kind in type(module).__mro__ if kind.__module__ != __name__)
+
+
+def has_experts(model: Module) -> bool:
+    return any(isinstance(m, SwitchLinear | QuantizedSwitchLinear) for m in model.modules())
 
 
 def override(module: Module, **members: object) -> None:
@@ -42,11 +59,11 @@ def install_ops(model: Module, ops: Ops, attend: Callable[..., mx.array]) -> Non
         traditional: bool,
         base: float | None,
         scale: float,
-        offset: int | mx.array,
+        offset: int | mx.array | Positions,
         freqs: mx.array | None = None,
     ) -> mx.array:
-        if isinstance(offset, mx.array) and offset.ndim == 1:  # a position for each row
-            return ops.rope(x, offset, dims, traditional, base, scale, freqs)
+        if isinstance(offset, Positions):
+            return ops.rope(x, offset.array, dims, traditional, base, scale, freqs)
         return mx.fast.rope(
             x, dims, traditional=traditional, base=base, scale=scale, offset=offset, freqs=freqs
         )
@@ -60,6 +77,8 @@ def install_ops(model: Module, ops: Ops, attend: Callable[..., mx.array]) -> Non
     for module in model.modules():
         if type(module) in (nn.Linear, nn.Embedding) and ops.matrix is not reference.Matrix:
             _use_matrix(module, ops)
+        elif type(module) is SwitchLinear and on_cpu():
+            _widen_experts(module)
         elif isinstance(call := type(module).__call__, FunctionType):
             scope = call.__globals__
             names = {
@@ -86,3 +105,14 @@ def _use_matrix(module: Module, ops: Ops) -> None:
     else:
         lookup, project = staticmethod(matrix.rows), staticmethod(matrix.apply)
         override(module, weight=weight, __call__=lookup, as_linear=project)
+
+
+def _widen_experts(module: Module) -> None:
+    """On the CPU, MLX multiplies unquantised experts in float32 only."""
+
+    def apply(_: Module, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+        weight = module.weight.astype(mx.float32).swapaxes(-1, -2)
+        y = mx.gather_mm(x.astype(mx.float32), weight, rhs_indices=indices).astype(x.dtype)
+        return y + module.bias[indices][..., None, :] if "bias" in module else y
+
+    override(module, __call__=apply)

@@ -1,143 +1,131 @@
-"""A pass over trees, through an mlx-lm model.
-
-The model sees one sequence: all segments' rows, end to end. So each matmul spans them all. Where it
-turns to its cache, it finds a `LayerView`, which takes the segments apart again.
-"""
+"""A model that takes trees, through mlx-lm's own classes."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
-from typing import Any, NamedTuple, cast
+from functools import cached_property, partial
+from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models import cache as stock_caches
 
-from ..ops import Layout, Ops
+from ..ops import Ops, on_cpu
+from ..tree import Tree
 from . import seam
 from .interface import Segment
 from .kv import KeyValues
+from .mixers import MIXERS, stock_prefill
+from .passes import LayerView, Pass
+from .recurrent import RecurrentState
+from .tree_cache import MAX_MARKS, Layer, TreeCache
 
-
-class TreeCache:
-    def __init__(self, layers: list[KeyValues]) -> None:
-        self.layers = layers
-        self.length = 0
-        self.rows = 0  # computed, but not committed
-
-    def commit(self, path: Sequence[int]) -> None:
-        if not self.rows:
-            return
-        misplaced = [row for slot, row in enumerate(path) if row != slot]
-        moved = mx.array(misplaced) if misplaced else None
-        for layer in self.layers:
-            layer.commit(path, moved)
-        self.length += len(path)
-        self.rows = 0
-
-    def flush(self) -> None:
-        mx.eval([layer.buffers for layer in self.layers])
-
-
-class Part(NamedTuple):
-    cache: TreeCache
-    layout: Layout
-
-
-class Pass:
-    """The segments of one pass, and where each lies among its rows."""
-
-    def __init__(self, segments: Sequence[Segment], ops: Ops) -> None:
-        self.ops = ops
-        self.parts: list[Part] = []
-        tokens: list[int] = []
-        positions: list[int] = []
-        outputs: list[int] = []
-        for segment in segments:
-            cache, tree = cast(TreeCache, segment.cache), segment.tree
-            self.parts.append(Part(cache, Layout(tree, cache.rows)))
-            tokens += tree.tokens[cache.rows :]
-            positions += [cache.length + depth for depth in tree.depths[cache.rows :]]
-            outputs += range(len(tokens) - segment.outputs, len(tokens))
-        self.tokens = mx.array([tokens])
-        self.positions = mx.array(positions)
-        self.outputs = None if len(outputs) == len(tokens) else mx.array(outputs, mx.int32)
-        self._bounds = list(accumulate(part.layout.rows for part in self.parts[:-1]))
-
-    def split(self, x: mx.array, axis: int) -> list[mx.array]:
-        return list(mx.split(x, self._bounds, axis)) if self._bounds else [x]
-
-    def wanted(self, x: mx.array) -> mx.array:
-        """Of [1, rows, width], the rows that need logits."""
-        return x if self.outputs is None else mx.take(x, self.outputs, axis=1)
-
-
-class TreeMask(NamedTuple):
-    """Travels through the model in the place of a mask. The real ones differ by segment."""
-
-    window: int | None
-
-
-class LayerView:
-    """What one layer of the model takes for its cache."""
-
-    def __init__(self, current: Pass, index: int) -> None:
-        self.current = current
-        self.index = index
-        self.offset = current.positions
-
-    def make_mask(
-        self, _rows: int, return_array: bool = False, window_size: int | None = None
-    ) -> TreeMask:
-        return TreeMask(window_size)
-
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
-        return keys, values  # `attend` stores them
-
-
-def attend(
-    queries: mx.array,
-    keys: mx.array,
-    values: mx.array,
-    cache: LayerView,
-    scale: float,
-    mask: TreeMask,
-    sinks: mx.array | None = None,
-) -> mx.array:
-    """Attention for a whole pass: each segment's rows against that segment's own cache."""
-    current, outputs = cache.current, []
-    pieces = (current.split(x, axis=2) for x in (queries, keys, values))
-    for (owner, layout), q, k, v in zip(current.parts, *pieces, strict=True):
-        kv = owner.layers[cache.index]
-        kv.write(layout.start, k, v)
-        outputs.append(
-            current.ops.attention(q, *kv.buffers, layout, kv.past, scale, mask.window, sinks)
-        )
-    return mx.concatenate(outputs, axis=2)
+EMBEDDING = -1  # as a tap: the input of the first layer
 
 
 class TreeModel:
-    def __init__(self, model: seam.Module, ops: Ops) -> None:
-        self._model = model
+    """`module` has Quickset's ops installed. It still runs on stock caches afterwards."""
+
+    no_trees: str | None = None
+
+    def __init__(self, module: seam.Module, ops: Ops) -> None:
+        self.module = module
+        self.has_experts = seam.has_experts(module)
+        # On the CPU, one recurrence serves prefill too, so that chunks cannot change a result.
+        self.uses_stock_prefill = not on_cpu()
         self._ops = ops
-        self._current: Pass
-        seam.install_ops(model, ops, attend)
-        if "lm_head" in model:
-            seam.wrap(model.lm_head, "__call__", self._project)
-        else:
-            seam.wrap(model.model.embed_tokens, "as_linear", self._project)
+        self._current: Pass | None = None
+        self._taps: Sequence[int] = ()
+
+        mixers = [(m, mix) for m in module.modules() if (mix := MIXERS.get(seam.stock_class(m)))]
+        for mixer, forward in mixers:
+            seam.wrap(mixer, "__call__", partial(self._mix, partial(forward, mixer)))
+        stock = stock_caches.make_prompt_cache(module)
+        self._blank = [self._layer_for(cache, bool(mixers)) for cache in stock]
+        self.rewinds = not any(layer.needs_marks for layer in self._blank)
+
+        named = dict(module.named_modules())
+        tables = [m for m in named.values() if isinstance(m, nn.Embedding | nn.QuantizedEmbedding)]
+        heads = [m for name, m in named.items() if name.split(".")[-1] == "lm_head"]
+        # The embedding and the head, for drafters that borrow them.
+        self.embed: Callable[[mx.array], mx.array] = tables[0]
+        self.head: Callable[[mx.array], mx.array] = heads[0] if heads else tables[0].as_linear
+        owner, method = (heads[0], "__call__") if heads else (tables[0], "as_linear")
+        seam.wrap(owner, method, self._project)
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.module.layers)
+
+    def tap(self, taps: Sequence[int]) -> None:
+        """From now on, each commit leaves these hidden states of its rows in `cache.taps`.
+
+        They lie side by side in the order given. Tap i is the output of layer i, `EMBEDDING` is the
+        first layer's input, and `num_layers` is the head's input, after the final norm.
+        """
+        self._taps = taps
+        for index in {max(tap, 0) for tap in taps} - {self.num_layers}:
+            seam.wrap(self.module.layers[index], "__call__", partial(self._record, index))
 
     def new_cache(self) -> TreeCache:
-        return TreeCache([KeyValues() for _ in self._model.layers])
+        return TreeCache([layer.emptied() for layer in self._blank])
 
     def forward(self, segments: Sequence[Segment]) -> list[mx.array]:
         self._current = current = Pass(segments, self._ops)
-        views = [LayerView(current, index) for index in range(len(self._model.layers))]
         try:
-            logits = self._model(current.tokens, cache=views)[0]
+            logits = self.module(current.tokens, cache=current.views())
         finally:
-            del self._current
-        for cache, layout in current.parts:
-            cache.rows = layout.nodes
-        bounds = list(accumulate(segment.outputs for segment in segments[:-1]))
-        return list(mx.split(logits, bounds)) if bounds else [logits]
+            self._current = None
+        if self._taps:
+            taps = mx.concatenate([current.taps[tap][0] for tap in self._taps], axis=-1)
+            for cache, rows in zip(current.caches, current.split(taps), strict=True):
+                cache.row_taps.append(rows)
+        return current.finish(logits)
+
+    def footprint(self, tokens: int, rows: int) -> int:
+        return sum(
+            layer.footprint(tokens, rows)
+            + layer.needs_marks * MAX_MARKS * layer.footprint(tokens, 0)
+            for layer in self._specimen.layers
+        )
+
+    @cached_property
+    def _specimen(self) -> TreeCache:
+        """A cache whose arrays show their shapes. They are never evaluated."""
+        self.forward([Segment(cache := self.new_cache(), Tree.chain([0]), outputs=0)])
+        return cache
+
+    def _layer_for(self, stock: Any, knows_mixer: bool) -> Layer:
+        kind = type(stock)
+        if kind is stock_caches.KVCache:
+            return KeyValues()
+        if kind is stock_caches.RotatingKVCache and not stock.keep:
+            return KeyValues(stock.max_size)
+        if kind is stock_caches.ArraysCache and knows_mixer:
+            return RecurrentState(self._ops)
+        raise NotImplementedError(f"it has layers with a state of their own kind ({kind.__name__})")
+
+    def _mix(
+        self,
+        forward: Callable[[mx.array, LayerView], mx.array],
+        stock: Callable[..., mx.array],
+        x: mx.array,
+        mask: Any = None,
+        cache: Any = None,
+    ) -> mx.array:
+        if not isinstance(cache, LayerView):
+            return stock(x, mask, cache)
+        first, *others = cache.current.segments
+        if self.uses_stock_prefill and first.is_prefill and not others:
+            return stock_prefill(stock, x, cache)
+        return forward(x, cache)
+
+    def _record(self, index: int, layer: Callable[..., Any], x: Any, *args: Any, **kw: Any) -> Any:
+        out = layer(x, *args, **kw)
+        if self._current:
+            self._current.taps |= {index: out} | ({EMBEDDING: x} if index == 0 else {})
+        return out
 
     def _project(self, head: Callable[..., Any], hidden: mx.array) -> Any:
-        return head(self._current.wanted(hidden))
+        if not self._current:
+            return head(hidden)
+        self._current.taps[self.num_layers] = hidden
+        return head(self._current.narrow(hidden))

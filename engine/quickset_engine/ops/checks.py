@@ -69,6 +69,19 @@ def _cases(name: str, dtype: mx.Dtype) -> Iterator[Case]:
             yield call(normal(3, 75), None, 1e-5)
         case "swiglu":
             yield call(normal(3, 75), normal(3, 75))
+        case "convolve":
+            for shift in normal(75), None:
+                yield call(normal(7, 75), normal(3, 75), normal(75, 4), shift, Layout(TREE))
+        case "recur" | "fold":
+            state, v, u = (normal(*s).astype(mx.float32) for s in [(4, 5, 24), *[(7, 4, 5)] * 2])
+            g, beta = (mx.sigmoid(normal(7, 4).astype(mx.float32) + 2) for _ in range(2))
+            q, k = normal(7, 2, 24) / 4, normal(7, 2, 24) / 4
+            pending = g, u, k, mx.array(TREE.path(5))
+            if name == "fold":
+                yield call(state, pending)
+            else:
+                yield call(state, pending, q, k, v, g, beta, Layout(TREE))
+                yield call(state, None, q, k, v, g, None, Layout(TREE))
         case "perturb":
             keys = mx.array(rng.integers(2**32, size=(3, 2), dtype=np.uint32))
             for filters in (0, 1.0, 0.0), (20, 0.9, 0.0), (0, 0.7, 0.05):

@@ -17,10 +17,20 @@ class Layout:
         self.nodes = len(tree)
         self.rows = len(tree) - start
         self._masks: dict[tuple[int, int | None], mx.array] = {}
+        self._windows: dict[int, mx.array] = {}
 
     @cached_property
     def parents(self) -> mx.array:
         return mx.array(self.tree.parents, mx.int32)
+
+    def windows(self, taps: int) -> mx.array:
+        """[nodes, taps]: each node's last ancestors and itself, after `taps - 1` of history."""
+        if taps not in self._windows:
+            windows = {-1: [0, *range(taps - 1)]}
+            for node, parent in enumerate(self.tree.parents):
+                windows[node] = [*windows[parent][1:], taps - 1 + node]
+            self._windows[taps] = mx.array([windows[node] for node in range(self.nodes)])
+        return self._windows[taps]
 
     def mask(self, past: int, window: int | None) -> mx.array | str | None:
         """Which of `past` history slots and the tree's slots each row sees, as MLX takes it."""

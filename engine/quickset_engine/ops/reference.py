@@ -112,3 +112,69 @@ def top(scores: mx.array, count: int) -> tuple[mx.array, mx.array]:
     scores = scores.astype(mx.float32)
     total = mx.logsumexp(scores, axis=-1, keepdims=True)
     return ids.astype(mx.int32), mx.exp(mx.take_along_axis(scores, ids, -1) - total)
+
+
+def convolve(
+    x: mx.array, history: mx.array, weight: mx.array, bias: mx.array | None, layout: Layout
+) -> mx.array:
+    """SiLU of a depthwise convolution along each node's own path.
+
+    x is [nodes, channels] and weight [channels, taps], the last tap being the node's own. The
+    others are its ancestors, and beyond the root `history` [taps - 1, channels].
+    """
+    windows = mx.concatenate([history, x])[layout.windows(weight.shape[1])]
+    y = (windows.astype(mx.float32) * weight.T).sum(axis=1)
+    y = y if bias is None else y + bias
+    return (y * mx.sigmoid(y)).astype(x.dtype)
+
+
+# What a pass recorded for each node, and the accepted path through them:
+# g [nodes, heads], u [nodes, heads, value_dim], k [nodes, key_heads, key_dim], path [length].
+Pending = tuple[mx.array, mx.array, mx.array, mx.array]
+
+
+def recur(
+    state: mx.array,
+    pending: Pending | None,
+    q: mx.array,
+    k: mx.array,
+    v: mx.array,
+    g: mx.array,
+    beta: mx.array | None,
+    layout: Layout,
+) -> tuple[mx.array, mx.array, mx.array]:
+    """Fold in the pending path, then run every node on from its parent's state:
+
+        S = g * S_parent + u k^T        y = S q
+
+    Gated DeltaNet has u = beta * (v - g * S_parent k). Mamba-2 has no beta, and u = v.
+
+    state is [heads, value_dim, key_dim], v [nodes, heads, value_dim], g and beta [nodes, heads]:
+    all float32. q and k are [nodes, key_heads, key_dim], and neighbouring heads share a key head.
+    Returns y in q's type, the folded state, and u. The nodes' own states are not kept.
+    """
+    state = fold(state, pending) if pending else state
+    queries, keys = (_per_head(x, state) for x in (q, k))
+    states, ys, us = {-1: state}, [], []
+    for node, parent in enumerate(layout.tree.parents):
+        decayed, u = states[parent] * g[node, :, None, None], v[node]
+        if beta is not None:
+            u = beta[node, :, None] * (u - (decayed * keys[node]).sum(axis=-1))
+        states[node] = decayed + u[..., None] * keys[node]
+        ys.append((states[node] * queries[node]).sum(axis=-1))
+        us.append(u)
+    return mx.stack(ys).astype(q.dtype), state, mx.stack(us)
+
+
+def fold(state: mx.array, pending: Pending) -> mx.array:
+    """The state after the rows of the pending path."""
+    *records, path = pending
+    g, u, k = (record[path] for record in records)
+    keys = _per_head(k, state)
+    for step in range(path.size):
+        state = state * g[step, :, None, None] + u[step, ..., None] * keys[step]
+    return state
+
+
+def _per_head(x: mx.array, state: mx.array) -> mx.array:
+    return mx.repeat(x.astype(mx.float32), state.shape[0] // x.shape[1], axis=1)[:, :, None]

@@ -1,0 +1,34 @@
+"""Compares the rows of a tree with one-row passes along the same paths."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from ..tree import Tree
+from .interface import Model, Segment
+
+PROMPT = (11, 12, 13, 14, 15)
+# The path leaves the first rows and passes siblings, which exposes wrong positions and masks.
+TREE = Tree((21, 22, 23, 24, 25, 26), (-1, 0, 0, 1, 2, 4))
+PATH = (0, 2, 4, 5)
+AFTER = 31  # read after the commit, which exposes wrong compaction and folding
+
+
+def tree_error(speculating: Model, plain: Model) -> float:
+    """The worst row's distance between the two models' logits, as a share of their spread."""
+    ours = _decode(speculating, [(TREE, PATH)])
+    theirs = _decode(plain, [(Tree.chain([TREE.tokens[row]]), (0,)) for row in PATH])
+    distance = mx.sqrt(mx.square(ours - theirs).mean(axis=-1) / theirs.var(axis=-1))
+    return float(distance.max())
+
+
+def _decode(model: Model, rounds: Sequence[tuple[Tree, Sequence[int]]]) -> mx.array:
+    cache, rows = model.new_cache(), []
+    model.forward([Segment(cache, Tree.chain(PROMPT), outputs=0, is_prefill=True)])
+    cache.commit(range(len(PROMPT)))
+    for tree, path in [*rounds, (Tree.chain([AFTER]), (0,))]:
+        (logits,) = model.forward([Segment(cache, tree, len(tree))])
+        rows.append(logits[mx.array(list(path))].astype(mx.float32))
+        mx.eval(rows)
+        cache.commit(path)
+    return mx.concatenate(rows)

@@ -1,0 +1,62 @@
+"""Loads a model in the fastest form that is right for it."""
+
+import mlx.core as mx
+
+from ..errors import one_line
+from ..ops import Ops
+from ..tree import Tree
+from . import audit, seam
+from .checkpoint import Checkpoint
+from .interface import Model, Segment
+from .passes import attend
+from .stock_model import StockModel
+from .tree_model import TreeModel
+
+# The test suite holds these to stock decoding, row by row. Others are compared at load.
+FAMILIES = {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma3", "gemma3_text", "gpt_oss"}
+FAMILIES |= {"qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h"}
+
+# Of `audit.tree_error`. Rounding alone gives a few hundredths in 16 bits.
+TOLERANCE, TOLERANCE_16_BITS = 2e-3, 0.1
+
+
+def load_model(checkpoint: Checkpoint, ops: Ops) -> Model:
+    """With trees if it can, else plain on Quickset's ops, else plain and untouched."""
+    with checkpoint.reading("weights"):
+        module = checkpoint.lazy_model()
+        seam.install_ops(module, ops, attend)
+        try:
+            return _with_trees(module, ops, checkpoint.config["model_type"] in FAMILIES)
+        except Exception as error:
+            reason = one_line(error)
+        try:
+            _try_out(model := StockModel(module, reason))
+        except Exception:
+            del module, model
+            _try_out(model := StockModel(checkpoint.lazy_model(), reason))
+        return model
+
+
+def _with_trees(module: seam.Module, ops: Ops, is_known: bool) -> TreeModel:
+    model = TreeModel(module, ops)
+    try:
+        dtype = _try_out(model, audit.TREE)
+    except Exception as error:
+        cause = one_line(error)
+        raise NotImplementedError(f"its layers need consecutive positions ({cause})") from error
+    if not is_known:
+        distance = audit.tree_error(model, StockModel(module, ""))
+        if not distance < (TOLERANCE if dtype == mx.float32 else TOLERANCE_16_BITS):
+            raise NotImplementedError(f"a tree's logits are {distance:.0%} off plain decoding's")
+    return model
+
+
+def _try_out(model: Model, tree: Tree | None = None) -> mx.Dtype:
+    """Two passes, so that every kernel meets this model's shapes before any request does."""
+    cache, tree = model.new_cache(), tree or Tree.chain([0])
+    for _ in range(2):
+        (logits,) = model.forward([Segment(cache, tree, len(tree))])
+        mx.eval(logits)
+        cache.commit([0])
+    cache.flush()
+    return logits.dtype

@@ -1,0 +1,87 @@
+"""The forward pass of each recurrent mixer over trees, on the weights of mlx-lm's module.
+
+Each is a projection, a short convolution, a recurrence and a gated norm. Only the middle two care
+which row follows which, and they run per segment.
+"""
+
+from collections.abc import Callable
+
+import mlx.core as mx
+from mlx_lm.models import nemotron_h, qwen3_5, qwen3_next
+from mlx_lm.models.cache import ArraysCache
+
+from .passes import LayerView
+from .seam import Module
+
+
+def qwen3_5_mixer(m: Module, x: mx.array, view: LayerView) -> mx.array:
+    projections = m.in_proj_qkv, m.in_proj_z, m.in_proj_b, m.in_proj_a
+    return _gated_delta_net(m, view, *(project(x) for project in projections))
+
+
+def qwen3_next_mixer(m: Module, x: mx.array, view: LayerView) -> mx.array:
+    *qkv, z, b, a = m.fix_query_key_value_ordering(m.in_proj_qkvz(x), m.in_proj_ba(x))
+    return _gated_delta_net(m, view, mx.concatenate([p.flatten(2) for p in qkv], -1), z, b, a)
+
+
+def _gated_delta_net(
+    m: Module, view: LayerView, qkv: mx.array, z: mx.array, b: mx.array, a: mx.array
+) -> mx.array:
+    rows, rms_norm = qkv.shape[1], view.current.ops.rms_norm
+    q, k, v = mx.split(_convolve(m, view, qkv[0]), [m.key_dim, 2 * m.key_dim], axis=-1)
+    # Unit length for both, and the readout's scale on q.
+    scale = m.head_k_dim**-0.5
+    q, k = (rms_norm(p.reshape(rows, m.num_k_heads, -1), None, 1e-6 * scale**2) for p in (q, k))
+    v = v.reshape(rows, m.num_v_heads, -1).astype(mx.float32)
+    g = _decay(m, mx.logaddexp((a[0] + m.dt_bias).astype(mx.float32), 0))
+    y = _recur(view, q * scale**2, k * scale, v, g, mx.sigmoid(b[0].astype(mx.float32)))
+    out: mx.array = m.out_proj(m.norm(y, z.reshape(y.shape)).reshape(1, rows, -1))
+    return out
+
+
+def mamba2_mixer(m: Module, x: mx.array, view: LayerView) -> mx.array:
+    rows, inner = x.shape[1], m.intermediate_size
+    gate, mixed, dt = mx.split(m.in_proj(x)[0], [inner, inner + m.conv_dim], axis=-1)
+    bounds = [inner, inner + m.n_groups * m.ssm_state_size]
+    x, b, c = mx.split(_convolve(m, view, mixed), bounds, axis=-1)
+    x = x.reshape(rows, m.num_heads, -1)
+    b, c = (p.reshape(rows, m.n_groups, -1) for p in (b, c))
+    dt = mx.clip(mx.logaddexp(dt.astype(mx.float32) + m.dt_bias, 0), *m.time_step_limit)
+    y = _recur(view, c, b, dt[..., None] * x, _decay(m, dt)) + m.D.astype(x.dtype)[:, None] * x
+    out: mx.array = m.out_proj(m.norm(y.reshape(1, rows, -1), gate[None]))
+    return out
+
+
+def _decay(m: Module, step: mx.array) -> mx.array:
+    return mx.exp(-mx.exp(m.A_log.astype(mx.float32)) * step)
+
+
+def _convolve(m: Module, view: LayerView, x: mx.array) -> mx.array:
+    weight, bias = m.conv1d.weight.squeeze(-1), m.conv1d.get("bias")
+    parts = [layer.convolve(layout, rows, weight, bias) for layer, layout, rows in view.segments(x)]
+    return mx.concatenate(parts)
+
+
+def _recur(view: LayerView, *inputs: mx.array) -> mx.array:
+    return mx.concatenate([layer.recur(*rest) for layer, *rest in view.segments(*inputs)])
+
+
+def stock_prefill(stock: Callable[..., mx.array], x: mx.array, view: LayerView) -> mx.array:
+    """A prefill chunk through the module's own code, which has fast GPU paths for long chains."""
+    ((layer, _),) = view.segments()
+    layer.flush()
+    cache = ArraysCache(2)
+    for slot, array in enumerate(layer.arrays):
+        cache[slot] = array[None]
+    out = stock(x, None, cache)
+    layer.history, layer.state = mx.contiguous(cache[0][0]), cache[1][0].astype(mx.float32)
+    return out
+
+
+Mixer = Callable[[Module, mx.array, LayerView], mx.array]
+
+MIXERS: dict[type, Mixer] = {
+    qwen3_5.GatedDeltaNet: qwen3_5_mixer,
+    qwen3_next.Qwen3NextGatedDeltaNet: qwen3_next_mixer,
+    nemotron_h.NemotronHMamba2Mixer: mamba2_mixer,
+}

@@ -1,0 +1,114 @@
+"""One pass, as the model's layers meet it.
+
+The model sees one sequence: all segments' rows, end to end. So each matmul spans them all. Where it
+turns to its cache, it finds a `LayerView`, which takes the segments apart again.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, cast
+
+import mlx.core as mx
+from mlx_lm.models import base
+
+from ..ops import Layout, Ops
+from .interface import Segment
+from .seam import Positions
+from .tree_cache import TreeCache
+
+
+class Pass:
+    """The segments of one pass, and where each lies among its rows."""
+
+    def __init__(self, segments: Sequence[Segment], ops: Ops) -> None:
+        self.ops = ops
+        self.segments = segments
+        self.caches = [cast(TreeCache, segment.cache) for segment in segments]
+        self.layouts = [Layout(s.tree, c.rows) for s, c in zip(segments, self.caches, strict=True)]
+        tokens: list[int] = []
+        positions: list[int] = []
+        outputs: list[int] = []
+        for segment, cache in zip(segments, self.caches, strict=True):
+            tokens += segment.tree.tokens[cache.rows :]
+            positions += [cache.length + depth for depth in segment.tree.depths[cache.rows :]]
+            outputs += range(len(tokens) - segment.outputs, len(tokens))
+        self.tokens = mx.array([tokens])
+        self.positions = Positions(mx.array(positions))
+        self.taps: dict[int, mx.array] = {}
+        self._outputs = None if len(outputs) == len(tokens) else mx.array(outputs, mx.int32)
+
+    def views(self) -> list["LayerView"]:
+        return [LayerView(self, index) for index in range(len(self.caches[0].layers))]
+
+    def narrow(self, x: mx.array) -> mx.array:
+        """Of [1, rows, width], the rows that need logits. Only the first call drops any."""
+        outputs, self._outputs = self._outputs, None
+        return x if outputs is None else mx.take(x, outputs, axis=1)
+
+    def split(self, x: mx.array, axis: int = 0) -> list[mx.array]:
+        return _split(x, [layout.rows for layout in self.layouts], axis)
+
+    def finish(self, logits: mx.array) -> list[mx.array]:
+        """Note the new rows in the caches, and give each segment its logits."""
+        for cache, layout in zip(self.caches, self.layouts, strict=True):
+            cache.rows = layout.nodes
+        return _split(self.narrow(logits)[0], [segment.outputs for segment in self.segments], 0)
+
+
+def _split(x: mx.array, sizes: Sequence[int], axis: int) -> list[mx.array]:
+    return list(mx.split(x, list(accumulate(sizes[:-1])), axis)) if sizes[1:] else [x]
+
+
+@dataclass(frozen=True)
+class TreeMask:
+    """Travels through the model in the place of a mask. The real ones differ by segment."""
+
+    window: int | None
+
+
+class LayerView:
+    """What one layer of the model takes for its cache.
+
+    Its offset and its mask are opaque. So a family that computes with either, and would get a tree
+    wrong, raises an error at load instead.
+    """
+
+    def __init__(self, current: Pass, index: int) -> None:
+        self.current = current
+        self.offset = current.positions
+        self._index = index
+
+    def make_mask(
+        self, _rows: int, return_array: bool = False, window_size: int | None = None
+    ) -> TreeMask:
+        return TreeMask(window_size)
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+        return keys, values  # `attend` stores them
+
+    def segments(self, *arrays: mx.array, axis: int = 0) -> Iterator[tuple[Any, ...]]:
+        """For each segment: this layer's cache, the layout, and its rows of each array."""
+        layers = [cache.layers[self._index] for cache in self.current.caches]
+        pieces = [self.current.split(array, axis) for array in arrays]
+        return zip(layers, self.current.layouts, *pieces, strict=True)
+
+
+def attend(
+    queries: mx.array,
+    keys: mx.array,
+    values: mx.array,
+    cache: Any,
+    scale: float,
+    mask: Any,
+    sinks: mx.array | None = None,
+) -> Any:
+    """mlx-lm's attention call: each segment's rows against that segment's own cache."""
+    if not isinstance(cache, LayerView):
+        return base.scaled_dot_product_attention(queries, keys, values, cache, scale, mask, sinks)
+    attention, outputs = cache.current.ops.attention, []
+    for kv, layout, q, k, v in cache.segments(queries, keys, values, axis=2):
+        window = min(filter(None, (kv.window, mask.window)), default=None)
+        kv.write(layout.start, k, v)
+        outputs.append(attention(q, *kv.buffers, layout, kv.past, scale, window, sinks))
+    return mx.concatenate(outputs, axis=2)

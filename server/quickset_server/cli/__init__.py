@@ -1,0 +1,48 @@
+"""The `quickset` command."""
+
+import logging
+import os
+import sys
+from enum import Enum
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from quickset_engine import LoadError, Options
+from quickset_engine.budget import MAX_ROWS
+from quickset_engine.catalog import DEFAULT_MODEL
+from quickset_engine.options import default_home
+
+from .. import serving
+from .serve import serve
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(serve)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"quickset {version('quickset')}")
+        raise typer.Exit
+
+
+@app.callback()
+def quickset(
+    _version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    """A local OpenAI-compatible server that guesses ahead and never changes the answer."""
+
+
+def main() -> None:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the kernels have the cores
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    for package in "quickset_server", "quickset_engine":
+        logging.getLogger(package).setLevel(logging.INFO)
+    try:
+        app()
+    except (LoadError, serving.StartError) as error:
+        sys.exit(f"quickset: {error}")
