@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol, Self
 
 import mlx.core as mx
 
 from ..tree import Tree
-
-Self = TypeVar("Self")
 
 
 class Resumable(Protocol):
@@ -27,7 +25,7 @@ class Resumable(Protocol):
     def resumable(self, limit: int) -> int:
         """The greatest length up to `limit` that `fork` takes. 0 always is one."""
 
-    def fork(self: Self, length: int) -> Self:
+    def fork(self, length: int) -> Self:
         """The state after the first `length` tokens. Neither copy is affected by the other."""
 
 

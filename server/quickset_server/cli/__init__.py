@@ -3,17 +3,16 @@
 import logging
 import os
 import sys
-from enum import Enum
 from importlib.metadata import version
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from quickset_engine import LoadError, Options
-from quickset_engine.budget import MAX_ROWS
-from quickset_engine.catalog import DEFAULT_MODEL
-from quickset_engine.options import default_home
+from quickset_engine import LoadError
+from quickset_engine import Options as Options
+from quickset_engine.budget import MAX_ROWS as MAX_ROWS
+from quickset_engine.catalog import DEFAULT_MODEL as DEFAULT_MODEL
+from quickset_engine.options import default_home as default_home
 
 from .. import serving
 from .serve import serve

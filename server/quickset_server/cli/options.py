@@ -1,6 +1,6 @@
 """The flags that commands share. Each also reads QUICKSET_<FLAG>."""
 
-from enum import Enum
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +9,7 @@ import typer
 from quickset_engine.budget import MAX_ROWS
 
 
-class Kernels(str, Enum):
+class Kernels(StrEnum):
     auto = "auto"
     reference = "reference"
 
