@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from helpers import Script
 from quickset_engine import Engine
-from quickset_server.serving import create_server
+from quickset_server.serving import Server
 from quickset_server.worker import Worker
 
 QUICKSET = [sys.executable, "-m", "quickset_server"]
@@ -82,12 +82,12 @@ def server_thread(config, scripted=True):
         return engine
 
     worker = Worker(load, config)
-    server = create_server(worker, config)
+    server = Server(worker, config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         client = Client(f"http://127.0.0.1:{listener.getsockname()[1]}")
-        client.script, client.worker = scripts[0], worker
+        client.script, client.worker, client.server = scripts[0], worker, server
         try:
             yield client
         finally:

@@ -3,6 +3,7 @@
 import bisect
 import logging
 from collections.abc import Callable
+from functools import cache
 
 import mlx.core as mx
 
@@ -32,6 +33,8 @@ class Memory:
         self._heads = int(checkpoint.text_config.get("num_attention_heads") or 32)
         self._keeps_scores = ops.attention is reference.attention or not on_cpu()
         self._chunk = 192 if on_cpu() else 1024  # rows that keep the device busy
+        if on_cpu() and ops.matrix is reference.Matrix:
+            self._chunk = MAX_ROWS  # each takes as long as a whole pass
 
         buffer_cache = min(self.limit // 32, (128 if on_cpu() else 1024) << 20)
         mx.set_cache_limit(buffer_cache)  # or MLX keeps freed buffers until memory is full
@@ -51,7 +54,7 @@ class Memory:
 
     def settle(self, footprint: Callable[[int, int], int]) -> None:
         """`footprint(tokens, rows)` is what one sequence takes, in the target and the drafters."""
-        self._footprint = footprint
+        self._footprint = cache(footprint)
         self.weights = max(0, mx.get_active_memory() - self._before)
         self.require(self.weights + self.needed(2))
         self.for_caches = self.limit - self.weights - self._working
@@ -61,6 +64,7 @@ class Memory:
             self.capacity = fits
 
     def needed(self, tokens: int) -> int:
+        tokens += -tokens % 16  # so that most rounds find the answer remembered
         return self._footprint(tokens, min(max(tokens, MAX_ROWS), self._chunk))
 
     def prefill_rows(self, past: int, unread: int, hurried: bool) -> int:

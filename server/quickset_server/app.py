@@ -1,29 +1,29 @@
 """The routes."""
 
-import logging
 import time
 
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI
 from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 
 from quickset_engine import RequestError
 
+from .access import protect
 from .config import Config
-from .errors import ApiError
+from .errors import ApiError, refuse
 from .openai.chat import ChatCompletions
 from .prompts import Prompter
 from .replies import Json
 from .worker import Worker
 
-log = logging.getLogger(__name__)
-
 
 def create_app(worker: Worker, config: Config) -> FastAPI:
     app = FastAPI(title="Quickset", openapi_url=None)
     for kind in ApiError, RequestError, HTTPException, Exception:
-        app.add_exception_handler(kind, _refuse)
+        app.add_exception_handler(kind, refuse)
+    protect(app, config)
+    app.state.metrics = worker.metrics
     info = worker.info
     prompter = Prompter(worker.tokenizer, info.context)
     card = {
@@ -34,7 +34,13 @@ def create_app(worker: Worker, config: Config) -> FastAPI:
         "max_model_len": info.context,
     }
 
-    app.post("/v1/chat/completions")(ChatCompletions(worker, prompter, config).create)
+    async def has_room() -> None:
+        worker.check_room()
+
+    generating = [Depends(has_room)]
+    app.post("/v1/chat/completions", dependencies=generating)(
+        ChatCompletions(worker, prompter, config).create
+    )
 
     @app.get("/v1/models")
     async def list_models() -> Json:
@@ -46,15 +52,15 @@ def create_app(worker: Worker, config: Config) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        healthy = worker.is_healthy
+        trouble = worker.trouble
         report = {
-            "status": "ok" if healthy else "unavailable",
+            "status": trouble or "ok",
             "model": info.name,
             "drafter": info.drafter,
             "kernels": info.kernels,
             "kernel_fallbacks": info.fallbacks,
         }
-        return JSONResponse(report, 200 if healthy else 503)
+        return JSONResponse(report, 503 if trouble else 200)
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -62,9 +68,3 @@ def create_app(worker: Worker, config: Config) -> FastAPI:
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return app
-
-
-async def _refuse(request: Request, cause: Exception) -> Response:
-    error = ApiError.of(cause)
-    log.warning("%s %.200r: %d %.300r", request.method, request.url.path, error.status, str(error))
-    return JSONResponse(error.openai_body(), error.status, error.headers)

@@ -1,5 +1,6 @@
 """All settings of a server, parsed once at start."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from quickset_engine import Options
@@ -12,5 +13,11 @@ class Config:
     host: str = "127.0.0.1"
     port: int = 8000
     max_queue: int = 64
+    api_key: str | None = field(default=None, repr=False)
+    allow_origins: Sequence[str] = ()
+    allow_hosts: Sequence[str] = ()
+    allow_unauthenticated: bool = False
+    stall_s: float = 120.0  # a step that takes longer counts as stuck
     drain_s: float = 20.0  # how long running requests may go on after SIGTERM
+    send_timeout_s: float = 120.0  # a client that takes no bytes for so long is dropped
     keep_alive_s: float = 5.0

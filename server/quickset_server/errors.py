@@ -1,10 +1,15 @@
 """Every way in which a request can fail, as one exception that any protocol can render."""
 
+import logging
 from typing import Any
 
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 
 from quickset_engine import RequestError
+
+log = logging.getLogger(__name__)
 
 
 class ApiError(Exception):
@@ -37,7 +42,14 @@ class ApiError(Exception):
 
     def openai_body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = {429: "rate_limit_error"}.get(self.status, kind)
+        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, kind)
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
+
+
+async def refuse(request: Request, cause: Exception) -> Response:
+    error, path = ApiError.of(cause), request.scope["path"]
+    log.warning("%s %.200r: %d %.300r", request.method, path, error.status, str(error))
+    request.app.state.metrics.refusals.labels(error.status).inc()
+    return JSONResponse(error.openai_body(), error.status, error.headers)

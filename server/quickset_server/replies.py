@@ -3,9 +3,11 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator, Coroutine
+from contextlib import suppress
 from typing import Any
 
 from sse_starlette import EventSourceResponse
+from sse_starlette.sse import SendTimeoutError
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
@@ -24,13 +26,18 @@ def event(payload: Json) -> str:
 class StreamedReply(EventSourceResponse):
     def __init__(self, job: Job, events: AsyncIterator[Any], config: Config) -> None:
         super().__init__(
-            events, ping=config.keep_alive_s, sep="\n", shutdown_grace_period=config.drain_s
+            events,
+            ping=config.keep_alive_s,
+            sep="\n",
+            shutdown_grace_period=config.drain_s + 1,
+            send_timeout=config.send_timeout_s,
         )
         self._job = job
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await super().__call__(scope, receive, send)
+            with suppress(SendTimeoutError):
+                await super().__call__(scope, receive, send)
         finally:
             self._job.abandon()
 

@@ -12,6 +12,7 @@ import uvicorn
 
 from quickset_engine import Engine
 
+from .access import is_loopback
 from .app import create_app
 from .config import Config
 from .worker import Worker
@@ -33,12 +34,17 @@ def serve(config: Config) -> None:
         )[0]
         listener = socket.socket(family, kind, socket.IPPROTO_TCP)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if not (is_loopback(str(address[0])) or config.api_key or config.allow_unauthenticated):
+            raise StartError(
+                f"anyone who can reach {config.host} could use the model: set --api-key,"
+                " or accept that with --allow-unauthenticated"
+            )
         listener.bind(address)
 
     log.info("Loading %s", config.model)
     worker = Worker(partial(Engine, config.model, config.engine), config)
     try:
-        server = create_server(worker, config)
+        server = Server(worker, config)
         with _naming_the_address(config):
             listener.listen()
         host = f"[{config.host}]" if ":" in config.host else config.host
@@ -50,14 +56,20 @@ def serve(config: Config) -> None:
         worker.stop()
 
 
-def create_server(worker: Worker, config: Config) -> uvicorn.Server:
-    settings = uvicorn.Config(
-        create_app(worker, config),
-        log_config=None,
-        access_log=False,
-        timeout_graceful_shutdown=round(config.drain_s) + 1,
-    )
-    return uvicorn.Server(settings)
+class Server(uvicorn.Server):
+    def __init__(self, worker: Worker, config: Config) -> None:
+        settings = uvicorn.Config(
+            create_app(worker, config),
+            log_config=None,
+            access_log=False,
+            timeout_graceful_shutdown=round(config.drain_s) + 2,
+        )
+        super().__init__(settings)
+        self._worker = worker
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._worker.drain()
+        await super().shutdown(sockets)
 
 
 @contextmanager

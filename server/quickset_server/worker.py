@@ -1,14 +1,15 @@
 """The one thread that owns the engine, and the bounded queue that leads to it."""
 
+import gc
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 
-from quickset_engine import Engine, Seq, Update, machine
-from quickset_engine.stopping import FinishReason
+from quickset_engine import Engine, Seq, Timings, Update, machine
 
 from .config import Config
 from .errors import ApiError
@@ -18,16 +19,24 @@ from .metrics import Metrics
 log = logging.getLogger(__name__)
 
 SAVE_EVERY_S = 30
+WATCH_EVERY_S = 0.1
 
 
 class Worker:
-    """Loads the engine on a thread of its own, and returns once it is ready."""
+    """Loads the engine on a thread of its own, and returns once it is ready.
+
+    A second thread watches it, so that no request waits on an engine that will never answer.
+    """
 
     def __init__(self, load: Callable[[], Engine], config: Config) -> None:
+        self._config = config
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()
-        self._capacity = config.engine.max_batch + config.max_queue
-        self._unfinished: set[Job] = set()  # in the inbox or in the engine
-        self._jobs: dict[Seq, Job] = {}
+        self._unfinished: set[Job] = set()  # whoever takes a job out of here sends its last update
+        self._lock = threading.Lock()
+        self._jobs: dict[Seq, Job] = {}  # the engine thread's own
+        self._stuck_at = self._drained_at = math.inf
+        self._stopped = threading.Event()
+
         loaded: Future[Engine] = Future()
         self._thread = threading.Thread(target=self._run, args=(load, loaded), daemon=True)
         self._thread.start()
@@ -36,48 +45,67 @@ class Worker:
         self._engine = engine = loaded.result()
         self.info = engine.info
         self.tokenizer = engine.tokenizer
-        self.metrics = Metrics(engine.info)
-        self.metrics.gauge("num_requests_running", "Requests in the batch", self._num_running)
-        self.metrics.gauge("num_requests_waiting", "Requests in the queue", self._num_waiting)
+        self.metrics = Metrics(engine.info, lambda: self._stats, self._occupancy)
+        threading.Thread(target=self._watch, daemon=True).start()
 
     @property
-    def is_healthy(self) -> bool:
-        return self._thread.is_alive()
+    def trouble(self) -> str | None:
+        """Why requests cannot be served now."""
+        if not self._thread.is_alive():
+            return "the engine has stopped"
+        if time.monotonic() > self._stuck_at:
+            return f"the engine has been in one step for over {self._config.stall_s:g} s"
+        return "the server is shutting down" if self._drained_at < math.inf else None
+
+    def check_room(self) -> None:
+        """Refuse now what `submit` would, to spare the work of preparing a request."""
+        if trouble := self.trouble:
+            raise ApiError(503, trouble, headers={"Retry-After": "10"})
+        if len(self._unfinished) >= self._config.engine.max_batch + self._config.max_queue:
+            message = f"the queue is full: {len(self._unfinished)} requests are running or waiting"
+            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
 
     def submit(self, job: Job) -> None:
         self.info.admit(job.request)
-        if not self.is_healthy:
-            raise ApiError(503, "the engine has stopped; see the server's log")
-        if len(self._unfinished) >= self._capacity:
-            message = f"the queue is full: {self._capacity} requests are running or waiting"
-            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
-        self._unfinished.add(job)
+        self.check_room()
+        with self._lock:
+            self._unfinished.add(job)
         self._inbox.put(job)
 
+    def drain(self) -> None:
+        """Take no more requests, and end with an error those that outlast the time to drain."""
+        self._drained_at = min(self._drained_at, time.monotonic() + self._config.drain_s)
+
     def stop(self) -> None:
+        self._stopped.set()
         self._inbox.put(None)
         self._thread.join(timeout=10)
 
-    def _num_running(self) -> int:
-        return self._engine.num_running
-
-    def _num_waiting(self) -> int:
-        return max(0, len(self._unfinished) - self._engine.num_running)
+    def _occupancy(self) -> tuple[int, int]:
+        running = self._engine.num_running
+        return running, max(0, len(self._unfinished) - running)
 
     def _run(self, load: Callable[[], Engine], loaded: Future[Engine]) -> None:
         try:
-            loaded.set_result(load())
+            engine = load()
+            self._stats = engine.stats()
+            gc.freeze()  # or each full collection walks all that was loaded, in mid-round
+            loaded.set_result(engine)
+            self._serve(engine)
         except BaseException as error:
-            loaded.set_exception(error)
-        else:
-            self._serve(loaded.result())
+            if loaded.done():
+                log.exception("The engine has stopped")
+            else:
+                loaded.set_exception(error)
         finally:
             machine.release_thread()
 
     def _serve(self, engine: Engine) -> None:
         next_save = 0.0
         while self._take_jobs(engine):
+            self._stuck_at = time.monotonic() + self._config.stall_s
             self._step(engine)
+            self._stuck_at = math.inf
             if not self._jobs and time.monotonic() > next_save:
                 engine.save()
                 next_save = time.monotonic() + SAVE_EVERY_S
@@ -88,31 +116,40 @@ class Worker:
         while not (self._jobs and self._inbox.empty()):
             if (job := self._inbox.get()) is None:
                 return False
-            self._jobs[engine.submit(job.request)] = job
+            try:
+                self._jobs[engine.submit(job.request)] = job
+            except Exception:
+                log.exception("A request could not be started")
+                self._fail(job)
         return True
 
     def _step(self, engine: Engine) -> None:
+        updates = []
         for seq in [seq for seq, job in self._jobs.items() if job.abandoned]:
-            self._end(engine, seq, "abort")
-        try:
-            updates = engine.step()
-        except Exception:
-            log.exception("A step failed")
-            for seq in list(self._jobs):
-                self._end(engine, seq, "error")
-            return
+            engine.cancel(seq)
+            updates.append((seq, seq.report([], "")))
+        updates += engine.step()
+        self._stats = engine.stats()
         for seq, update in updates:
-            self._deliver(seq, update)
+            self._deliver(self._jobs.pop(seq) if update.finish_reason else self._jobs[seq], update)
 
-    def _end(self, engine: Engine, seq: Seq, reason: FinishReason) -> None:
-        engine.cancel(seq)
-        self._deliver(seq, Update([], "", 0, seq.timings, reason))
+    def _deliver(self, job: Job, update: Update) -> None:
+        with self._lock:
+            if job not in self._unfinished:
+                return
+            if update.finish_reason:
+                self._unfinished.remove(job)
+            self.metrics.observe(update, len(job.request.prompt), job.completion_tokens)
+            job.deliver(update)
 
-    def _deliver(self, seq: Seq, update: Update) -> None:
-        job = self._jobs[seq]
-        if update.tokens and not job.completion_tokens:
-            self.metrics.first_token(len(job.request.prompt), update)
-        self.metrics.observe(update)
-        if update.finish_reason:
-            self._unfinished.remove(self._jobs.pop(seq))
-        job.deliver(update)
+    def _fail(self, job: Job) -> None:
+        job.abandon()
+        self._deliver(job, Update([], "", 0, Timings(), "error"))
+
+    def _watch(self) -> None:
+        while not self._stopped.wait(WATCH_EVERY_S):
+            overdue = time.monotonic() > min(self._stuck_at, self._drained_at)
+            if self._unfinished and (overdue or not self._thread.is_alive()):
+                log.error("Ending %d request(s): %s", len(self._unfinished), self.trouble)
+                for job in list(self._unfinished):
+                    self._fail(job)

@@ -17,7 +17,12 @@ from quickset_engine.options import default_home as default_home
 from .. import serving
 from .serve import serve
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 app.command()(serve)
 
 

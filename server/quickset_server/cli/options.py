@@ -1,10 +1,12 @@
 """The flags that commands share. Each also reads QUICKSET_<FLAG>."""
 
+import re
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from quickset_engine.budget import MAX_ROWS
 
@@ -17,6 +19,29 @@ class Kernels(StrEnum):
 def option(name: str, text: str, **details: Any) -> Any:
     variable = "QUICKSET_" + name.upper().replace("-", "_")
     return typer.Option(f"--{name}", help=text, envvar=variable, **details)
+
+
+def parse_size(text: str) -> int:
+    try:
+        # A bare K, M or G is decimal, as with B after it.
+        size = int(TypeAdapter(ByteSize).validate_python(text))
+    except ValidationError:
+        size = 0
+    if size < 1 << 20:
+        raise typer.BadParameter(f"{text!r} is not a size such as 12GB or 900MiB")
+    return size
+
+
+def parse_key(text: str) -> str:
+    if not re.fullmatch(r"[!-~]+", text):
+        raise typer.BadParameter("a key is one or more ASCII characters, without spaces")
+    return text
+
+
+def parse_origin(text: str) -> str:
+    if not re.fullmatch(r"\*|null|[\w+.-]+://[^/*\s]+/?", text):
+        raise typer.BadParameter(f"{text!r} is not an origin such as https://chat.example:8443")
+    return text
 
 
 Model = Annotated[str, option("model", "The model to serve.", metavar="REPO|FOLDER")]
@@ -42,6 +67,41 @@ MaxBatch = Annotated[int, option("max-batch", "Requests that run together.", min
 MaxQueue = Annotated[int, option("max-queue", "Requests that may wait for their turn.", min=0)]
 Host = Annotated[str, option("host", "The address to listen on.")]
 Port = Annotated[int, option("port", "The port to listen on.", min=0, max=65535)]
+Memory = Annotated[
+    int | None,
+    option(
+        "memory",
+        "For weights, caches and working buffers together, such as 12GB or 900MiB.",
+        metavar="SIZE",
+        parser=parse_size,
+        show_default="a safe share of the machine's",
+    ),
+]
+NoWire = Annotated[bool, option("no-wire", "On a Mac, let the system page out the GPU's buffers.")]
+ApiKey = Annotated[
+    str | None,
+    option("api-key", "Required on all but /health and /metrics.", metavar="KEY", parser=parse_key),
+]
+AllowOrigin = Annotated[
+    list[str] | None,
+    option(
+        "allow-origin",
+        "A web origin that may call the server, or * for all. Repeatable.",
+        metavar="URL",
+        parser=parse_origin,
+    ),
+]
+AllowHost = Annotated[
+    list[str] | None,
+    option("allow-host", "Another name for the server, or * for all. Repeatable.", metavar="NAME"),
+]
+AllowUnauthenticated = Annotated[
+    bool, option("allow-unauthenticated", "Listen beyond loopback without an API key.")
+]
+StallTimeout = Annotated[
+    float,
+    option("stall-timeout", "Seconds in one step after which the engine counts as stuck.", min=1),
+]
 Home = Annotated[
     Path | None,
     option("home", "Where built kernels and budgets are kept.", show_default="your cache folder"),

@@ -6,44 +6,51 @@ from quickset_engine.options import default_home
 
 from .. import serving
 from ..config import Config
-from .options import (
-    Chain,
-    Context,
-    Drafter,
-    Home,
-    Host,
-    KernelChoice,
-    Kernels,
-    MaxBatch,
-    MaxQueue,
-    Model,
-    Port,
-    Rows,
-    parse_rows,
-)
+from . import options as flags
 
 
 def serve(
-    model: Model = DEFAULT_MODEL,
-    drafter: Drafter = "auto",
-    rows: Rows = "auto",
-    chain: Chain = False,
-    kernels: KernelChoice = Kernels.auto,
-    context: Context = None,
-    max_batch: MaxBatch = Options.max_batch,
-    max_queue: MaxQueue = Config.max_queue,
-    host: Host = Config.host,
-    port: Port = Config.port,
-    home: Home = None,
+    model: flags.Model = DEFAULT_MODEL,
+    drafter: flags.Drafter = "auto",
+    rows: flags.Rows = "auto",
+    chain: flags.Chain = False,
+    kernels: flags.KernelChoice = flags.Kernels.auto,
+    context: flags.Context = None,
+    max_batch: flags.MaxBatch = Options.max_batch,
+    max_queue: flags.MaxQueue = Config.max_queue,
+    memory: flags.Memory = None,
+    no_wire: flags.NoWire = False,
+    stall_timeout: flags.StallTimeout = Config.stall_s,
+    host: flags.Host = Config.host,
+    port: flags.Port = Config.port,
+    api_key: flags.ApiKey = None,
+    allow_origin: flags.AllowOrigin = None,
+    allow_host: flags.AllowHost = None,
+    allow_unauthenticated: flags.AllowUnauthenticated = False,
+    home: flags.Home = None,
 ) -> None:
     """Serve a model over HTTP."""
     engine = Options(
         drafter=drafter,
-        rows=parse_rows(rows),
+        rows=flags.parse_rows(rows),
         chain=chain,
         kernels=kernels.value,
         context=context,
         max_batch=max_batch,
+        memory=memory,
+        wire=not no_wire,
         home=home.expanduser() if home else default_home(),
     )
-    serving.serve(Config(model=model, engine=engine, host=host, port=port, max_queue=max_queue))
+    config = Config(
+        model=model,
+        engine=engine,
+        host=host,
+        port=port,
+        max_queue=max_queue,
+        api_key=api_key,
+        allow_origins=allow_origin or (),
+        allow_hosts=allow_host or (),
+        allow_unauthenticated=allow_unauthenticated,
+        stall_s=stall_timeout,
+    )
+    serving.serve(config)
