@@ -5,6 +5,8 @@ The names in `__all__` are the public Python surface; docs/python.md lists their
 
 from .engine import Engine
 from .errors import LoadError, RequestError
+from .grammar import Grammar, Vocabulary
+from .logprobs import Logprob
 from .options import Options
 from .request import ModelInfo, Request, Stats, Timings, Update
 from .sampling import Sampling
@@ -12,7 +14,9 @@ from .seq import Seq
 
 __all__ = [
     "Engine",
+    "Grammar",
     "LoadError",
+    "Logprob",
     "ModelInfo",
     "Options",
     "Request",
@@ -22,4 +26,5 @@ __all__ = [
     "Stats",
     "Timings",
     "Update",
+    "Vocabulary",
 ]

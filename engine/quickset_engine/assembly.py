@@ -16,6 +16,7 @@ from .ops import load_ops, on_cpu
 from .options import Options
 from .planner import Planner
 from .request import ModelInfo, ms_since
+from .sampling import recommended
 from .tree import Tree
 
 log = logging.getLogger(__name__)
@@ -41,9 +42,18 @@ class Parts:
         holders: list[Model | Drafter] = [target, *drafters]
         memory.settle(lambda tokens, rows: sum(h.footprint(tokens, rows) for h in holders))
         self.info = ModelInfo(
-            model, drafter, context, memory.capacity, checkpoint.vocab, ops.backend, ops.fallbacks
+            model,
+            drafter,
+            context,
+            memory.capacity,
+            checkpoint.vocab,
+            ops.backend,
+            ops.fallbacks,
+            recommended(checkpoint.folder),
         )
-        special = {i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        self.special = special = {
+            i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special
+        }
         rewinds = all(holder.rewinds for holder in holders)
         self.boundaries: set[int] = set() if rewinds else special | self.tokenizer.eos_token_ids
 

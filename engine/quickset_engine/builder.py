@@ -5,8 +5,11 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from .budget.calibration import Calibration, Curve, logit
-from .tree import Tree
+from .grammar import Guide
+from .tree import Path, Tree
 
 
 class Guess(NamedTuple):
@@ -34,6 +37,11 @@ class Node:
         self.offers: list[tuple[str, Offer]] = []  # not opened yet
         self.children: dict[int, Node] = {}
         self.ranked: list[Node] = []
+        self.is_forced = False  # the grammar allows no other token here
+
+    @property
+    def path(self) -> Path:
+        return (*self.parent.path, self.token) if self.parent else ()
 
     def offer(self, source: str, offer: Offer) -> None:
         self.asked.append(source)
@@ -44,12 +52,18 @@ class Draft:
     """All that is guessed about what follows one sequence's anchor."""
 
     def __init__(
-        self, anchor: int, calibration: Calibration, max_depth: int, chain: bool = False
+        self,
+        anchor: int,
+        calibration: Calibration,
+        max_depth: int,
+        chain: bool = False,
+        guide: Guide | None = None,
     ) -> None:
         self.root = Node(anchor, None)
         self.max_depth = max_depth
         self._calibration = calibration
         self._width = 1 if chain else None
+        self._guide = guide
 
     def best(self, count: int, floor: float = 0.0) -> list[Node]:
         """The `count` most probable nodes under the root, in order, down to a score of `floor`.
@@ -74,11 +88,21 @@ class Draft:
         return nodes
 
     def children(self, node: Node) -> list[Node]:
-        """A node's children, calibrated, the most probable first."""
-        if not node.offers or node.depth >= self.max_depth:
+        """A node's children, calibrated, the most probable first.
+
+        Guesses that the grammar forbids are dropped, and a token that it forces needs no guess.
+        """
+        if not (node.offers or self._guide) or node.depth >= self.max_depth:
             return node.ranked
+        allowed = self._guide.allowed(node.path) if self._guide else None
+        if allowed is not None and not node.children and np.count_nonzero(allowed) == 1:
+            token = int(allowed.argmax())
+            node.children[token] = child = Node(token, node)
+            child.is_forced = True
         for source, offer in node.offers:
             for token, q, more in offer():
+                if allowed is not None and not allowed[token]:
+                    continue
                 child = node.children.get(token) or node.children.setdefault(
                     token, Node(token, node)
                 )
@@ -88,7 +112,7 @@ class Draft:
                     child.offer(source, more)
         node.offers.clear()
         for child in node.children.values():
-            child.p = self._curve(node, child).predict(child.evidence)
+            child.p = 1.0 if child.is_forced else self._curve(node, child).predict(child.evidence)
         if (total := sum(child.p for child in node.children.values())) > 1:
             for child in node.children.values():
                 child.p /= total
@@ -107,10 +131,12 @@ class Draft:
 
     def learn(self, emitted: Iterable[int]) -> None:
         """The target's token labels all children of an accepted node, verified or not."""
+        self._guide = None  # it has moved on
         node = self.root
         for token in emitted:
             for child in self.children(node):
-                self._curve(node, child).observe(child.evidence, child.token == token)
+                if not child.is_forced:
+                    self._curve(node, child).observe(child.evidence, child.token == token)
             if token not in node.children:
                 return
             node = node.children[token]

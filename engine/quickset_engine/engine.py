@@ -3,18 +3,20 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import cast
 
 import mlx.core as mx
 
 from .assembly import Parts
+from .budget import MAX_ROWS
+from .grammar import Vocabulary
+from .logprobs import Logprob, measure
 from .models import Segment
 from .options import Options
 from .request import Request, Stats, Update, ms_since
 from .scheduler import Scheduler
 from .seq import Seq
-from .stopping import Writer
+from .stopping import Writer, decoder
 from .tree import Tree
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,7 @@ class Engine:
         self._parts = parts = Parts(model, self.options)
         self.info = parts.info
         self.tokenizer = parts.tokenizer
+        self.vocabulary = Vocabulary(parts.tokenizer, parts.info.vocab)
         self._ops, self._target, self._planner = parts.ops, parts.target, parts.planner
         self._scheduler = Scheduler(
             self.options.max_batch, parts.memory, self._planner.settle, parts.boundaries
@@ -74,10 +77,11 @@ class Engine:
         self.info.admit(request)
         room = self.info.capacity - len(request.prompt)
         writer = Writer(
-            partial(self.tokenizer.decode, skip_special_tokens=True),
+            decoder(self.tokenizer, self._parts.special.difference(request.markers)),
             eos=() if request.ignore_eos else self.tokenizer.eos_token_ids,
             stops=request.stop,
             max_tokens=min(request.max_tokens or room, room),
+            context=request.prompt[-4:] if request.continues else (),
         )
         drafting = {drafter.name: drafter.new_state() for drafter in self._planner.drafters}
         seq = Seq(request, writer, self._target.new_cache(), drafting)
@@ -117,16 +121,18 @@ class Engine:
         plan = self._planner.propose(seqs)
         draft_ms = ms_since(start)
         segments = [Segment(s.cache, t, len(t)) for s, t in zip(seqs, plan.trees, strict=True)]
-        choices = self._choose(seqs, segments)
+        logits = self._target.forward(segments)
+        choices = self._choose(seqs, plan.trees, logits)
         verify_ms = ms_since(start) - draft_ms
 
         updates = []
-        for seq, tree, chosen in zip(seqs, plan.trees, choices, strict=True):
+        for seq, tree, chosen, rows in zip(seqs, plan.trees, choices, logits, strict=True):
             path = tree.accept(chosen)
-            tokens, text = seq.emit([chosen[row] for row in path])
+            tokens, pieces = seq.emit([chosen[row] for row in path])
             seq.pend_path = path[: len(tokens)]  # the end of the reply cuts the path
             seq.timings.add_round(len(tree), len(tokens), draft_ms, verify_ms)
-            updates.append((seq, seq.report(tokens, text, len(tree))))
+            logprobs = self._logprobs(seq, rows, seq.pend_path, tokens)
+            updates.append((seq, seq.report(tokens, pieces, logprobs, len(tree))))
         self._planner.learn(plan, [update.tokens for _, update in updates], verify_ms)
         return updates
 
@@ -136,32 +142,46 @@ class Engine:
         self._scheduler.begin_reading(seq)
         first, end = seq.num_read, seq.marks[0] if seq.marks else len(seq.tokens)
         rows = self._parts.memory.prefill_rows(first, end - first, hurried=self.num_running > 1)
+        rows = min(rows, MAX_ROWS) if seq.scores_prompt else rows  # memory allows so many logits
         is_last = rows == seq.num_unread
         chunk = Tree.chain(seq.tokens[first : first + rows])
-        segment = Segment(seq.cache, chunk, outputs=int(is_last), is_prefill=True)
+        outputs = rows if seq.scores_prompt else int(is_last)
+        (logits,) = self._target.forward([Segment(seq.cache, chunk, outputs, is_prefill=True)])
+        if seq.scores_prompt and (following := seq.tokens[first + 1 : first + rows + 1]):
+            seq.prompt_logprobs[first:] = measure(
+                self._ops, logits[: len(following)], following, seq.request.logprobs or 0
+            )
         if is_last:
-            tokens, text = seq.emit(*self._choose([seq], [segment]))
-        else:
-            self._target.forward([segment])
+            anchor = Tree.chain(seq.tokens[-1:])
+            tokens, pieces = seq.emit(*self._choose([seq], [anchor], [logits[-1:]]))
+            logprobs = self._logprobs(seq, logits, [outputs - 1], tokens)
         seq.pend_path = list(range(rows))
         self._planner.settle(seq)
         if seq.marks and seq.marks[0] == seq.num_read:
             seq.mark()
         seq.timings.prefill_ms += ms_since(start)
         seq.timings.ttft_ms = seq.timings.ttft_ms or is_last * ms_since(seq.request.arrival)
-        return [(seq, seq.report(tokens, text))] if is_last else []
+        return [(seq, seq.report(tokens, pieces, logprobs))] if is_last else []
 
-    def _choose(self, seqs: Sequence[Seq], segments: Sequence[Segment]) -> list[list[int]]:
-        """One pass of the target, and its choice of next token at each row that has logits."""
+    def _choose(
+        self, seqs: Sequence[Seq], trees: Sequence[Tree], logits: Sequence[mx.array]
+    ) -> list[list[int]]:
+        """The target's choice of next token at each row. This is where a pass is waited for."""
         choices = []
-        for seq, segment, logits in zip(
-            seqs, segments, self._target.forward(segments), strict=True
-        ):
-            depths = segment.tree.depths[-segment.outputs :]
-            positions = [seq.cache.length + depth + 1 for depth in depths]
-            choices.append(self._ops.top(seq.sampler.scores(self._ops, logits, positions), 1)[0])
+        for seq, tree, rows in zip(seqs, trees, logits, strict=True):
+            positions = [len(seq.tokens) + depth for depth in tree.depths]
+            paths = tree.paths if seq.sampler.needs_paths else ()
+            scores = seq.sampler.scores(self._ops, rows, positions, paths)
+            choices.append(self._ops.top(scores, 1)[0])
         mx.eval(choices)
         return [[token for (token,) in cast(list[list[int]], ids.tolist())] for ids in choices]
+
+    def _logprobs(
+        self, seq: Seq, logits: mx.array, rows: list[int], tokens: list[int]
+    ) -> list[Logprob]:
+        if seq.request.logprobs is None:
+            return []
+        return measure(self._ops, logits[mx.array(rows)], tokens, seq.request.logprobs)
 
     def _guarded(self, work: Callable[[Sequence[Seq]], Updates], seqs: Sequence[Seq]) -> Updates:
         try:

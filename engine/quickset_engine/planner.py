@@ -76,7 +76,7 @@ class Planner:
     def _new_draft(self, seq: Seq) -> Draft:
         calibration = self.budget.calibrations["greedy" if seq.sampler.is_greedy else "sampled"]
         max_depth = min(seq.writer.remaining - 1, self._max_nodes)
-        return Draft(seq.tokens[-1], calibration, max_depth, self._chain)
+        return Draft(seq.tokens[-1], calibration, max_depth, self._chain, seq.sampler.guide)
 
     def _run(self, drafter: Drafter, plan: Plan) -> None:
         budgeted = not (self._rows or drafter.is_free)

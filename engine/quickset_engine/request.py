@@ -1,10 +1,12 @@
 """What goes into the engine and what comes out: plain values, safe to pass between threads."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 
 from .errors import RequestError
+from .grammar import Grammar
+from .logprobs import MAX_TOP, Logprob
 from .sampling import Sampling
 from .stopping import FinishReason
 
@@ -12,11 +14,19 @@ from .stopping import FinishReason
 @dataclass(frozen=True)
 class Request:
     prompt: Sequence[int]
-    sampling: Sampling = field(default_factory=Sampling, kw_only=True)
-    max_tokens: int | None = field(default=None, kw_only=True)  # None: until the context is full
-    stop: Sequence[str] = field(default=(), kw_only=True)
-    ignore_eos: bool = field(default=False, kw_only=True)
-    arrival: float = field(default_factory=time.perf_counter, kw_only=True)
+    _: KW_ONLY
+    sampling: Sampling = field(default_factory=Sampling)
+    choice: int = 0  # requests that differ only in this are independent draws
+    max_tokens: int | None = None  # None: until the context is full
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    grammar: Grammar | None = None
+    prediction: Sequence[int] = ()  # tokens that the reply is expected to resemble
+    logprobs: int | None = None  # how many alternatives to list beside each token's logprob
+    prompt_logprobs: bool = False  # the prompt's too, which rules out prefix reuse
+    markers: Collection[int] = ()  # special tokens that are to show in the text
+    continues: bool = False  # the text goes on from the prompt's, so a leading space is kept
+    arrival: float = field(default_factory=time.perf_counter)
 
     def __post_init__(self) -> None:
         if not self.prompt:
@@ -25,6 +35,10 @@ class Request:
             raise RequestError(f"max_tokens must be 1 or more, not {self.max_tokens}", "max_tokens")
         if isinstance(self.stop, str) or not all(self.stop):
             raise RequestError("stop must be a list of strings, none of them empty", "stop")
+        if not 0 <= (self.logprobs or 0) <= MAX_TOP:
+            raise RequestError(f"logprobs must be between 0 and {MAX_TOP}", "logprobs")
+        if self.grammar and self.ignore_eos:
+            raise RequestError("ignore_eos cannot go with a schema or forced tools", "ignore_eos")
 
 
 @dataclass(frozen=True)
@@ -38,6 +52,7 @@ class ModelInfo:
     vocab: int
     kernels: str
     fallbacks: dict[str, str]  # op -> why its kernel is not in use
+    sampling: Sampling  # that the model's makers recommend
 
     def admit(self, request: Request) -> None:
         """Raise `RequestError` unless the model can serve the request."""
@@ -49,8 +64,15 @@ class ModelInfo:
                 "prompt",
                 "context_length_exceeded",
             )
-        if min(request.prompt) < 0 or max(request.prompt) >= self.vocab:
-            raise RequestError(f"token ids must lie between 0 and {self.vocab - 1}", "prompt")
+        for name, ids in (
+            ("prompt", request.prompt),
+            ("prediction", request.prediction),
+            ("logit_bias", request.sampling.logit_bias),
+        ):
+            if ids and not 0 <= min(ids) <= max(ids) < self.vocab:
+                raise RequestError(
+                    f"{name}: token ids must lie between 0 and {self.vocab - 1}", name
+                )
 
 
 @dataclass
@@ -85,6 +107,11 @@ class Update:
     timings: Timings  # so far
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0  # of the prompt, that did not have to be read
+    pieces: Sequence[str] = ()  # `text`, divided by the token that released it
+    logprobs: Sequence[Logprob] = ()  # of `tokens`, on request
+    prompt_logprobs: Sequence[Logprob] = ()  # from its second token on; in the first update
+    predicted_tokens: int = 0  # of the request's prediction, that the reply has used so far
+    error: Exception | None = None
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ class Scheduler:
             return
         self._unstarted.remove(seq)
         match, owner = self._find(seq)
-        if match.prefix and match.length >= MIN_REUSE:
+        if match.prefix and match.length >= MIN_REUSE and not seq.scores_prompt:
             if owner:
                 self._settle(owner)
             seq.resume(match.prefix, match.prefix.resumable(match.length))

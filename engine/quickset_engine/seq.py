@@ -1,9 +1,12 @@
 """One sequence: its tokens, and exactly which of them the target has seen."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from .logprobs import Logprob
 from .models import Cache
+from .prediction import Prediction
 from .prefixes import Prefix, as_array
 from .request import Request, Timings, Update, ms_since
 from .sampling import Sampler
@@ -26,7 +29,9 @@ class Seq:
         self.tokens = list(request.prompt)
         self.cache = cache
         self.pend_path: list[int] = []
-        self.sampler = Sampler(request.sampling)
+        self.sampler = Sampler(request.sampling, request.choice, request.prompt, request.grammar)
+        self.prediction = Prediction(request.prediction) if request.prediction else None
+        self.prompt_logprobs: list[Logprob] = []
         self.writer = writer
         self.drafting = drafting  # each drafter's own state, under its name
         self.marks: list[int] = []  # the lengths at which prefill has yet to stop and mark
@@ -53,6 +58,11 @@ class Seq:
     @property
     def is_prefilling(self) -> bool:
         return self.num_unread > 1 or len(self.tokens) == len(self.request.prompt)
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether prefill has to give logits for every row."""
+        return self.request.prompt_logprobs and len(self.tokens) == len(self.request.prompt)
 
     def commit(self) -> None:
         """Make the pending path history, and forget the other rows of its pass."""
@@ -89,22 +99,40 @@ class Seq:
         # Without its traceback, which holds the arrays of the failed pass.
         self.error, self.writer.finish_reason = error.with_traceback(None), "error"
         self.forget()
-        return self.report([], "")
+        return self.report([], [])
 
-    def emit(self, tokens: list[int]) -> tuple[list[int], str]:
+    def emit(self, tokens: list[int]) -> tuple[list[int], list[str]]:
         """Append tokens as far as the reply goes. Returns those that were taken, and their text."""
-        text = ""
-        for count, token in enumerate(tokens, 1):
-            text += self.writer.push(token)
+        pieces = []
+        for token in tokens:
+            pieces.append(self.writer.push(token))
             if self.finish_reason:
-                tokens = tokens[:count]
                 break
+        tokens = tokens[: len(pieces)]
         self.tokens += tokens
-        return tokens, text
+        self.sampler.advance(tokens)
+        if self.prediction:
+            self.prediction.advance(tokens)
+        if self.sampler.guide and (error := self.sampler.guide.error):
+            self.error, self.writer.finish_reason = error, "error"  # the batch is not to blame
+        return tokens, pieces
 
-    def report(self, tokens: list[int], text: str, rows: int = 0) -> Update:
+    def report(
+        self, tokens: list[int], pieces: list[str], logprobs: Sequence[Logprob] = (), rows: int = 0
+    ) -> Update:
         if self.timings.rounds:
             self.timings.decode_ms = ms_since(self.request.arrival) - self.timings.ttft_ms
+        prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
         return Update(
-            tokens, text, rows, replace(self.timings), self.finish_reason, self.cached_tokens
+            tokens,
+            "".join(pieces),
+            rows,
+            replace(self.timings),
+            self.finish_reason,
+            self.cached_tokens,
+            pieces,
+            logprobs,
+            prompt_logprobs,
+            self.prediction.accepted if self.prediction else 0,
+            self.error,
         )

@@ -1,10 +1,18 @@
 """Turns tokens into text one at a time, and says where the reply ends."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 Decode = Callable[[list[int]], str]
+
+
+def decoder(tokenizer: Any, hidden: Collection[int]) -> Decode:
+    def decode(tokens: list[int]) -> str:
+        shown = [token for token in tokens if token not in hidden]
+        return str(tokenizer.decode(shown, clean_up_tokenization_spaces=False))
+
+    return decode
 
 
 class Detokenizer:
@@ -14,11 +22,11 @@ class Detokenizer:
     tokens are decoded behind the last ones that ended cleanly.
     """
 
-    def __init__(self, decode: Decode) -> None:
+    def __init__(self, decode: Decode, context: Sequence[int] = ()) -> None:
         self._decode = decode
-        self._window: list[int] = []
-        self._settled = 0  # tokens at the start of the window that are only context
-        self._sent = 0  # characters of the window's text
+        self._window = list(context)
+        self._settled = len(context)  # tokens at the start of the window that are only context
+        self._sent = len(decode(self._window).rstrip("\ufffd"))  # characters of the window's text
 
     def push(self, token: int) -> str:
         self._window.append(token)
@@ -51,7 +59,7 @@ class StopMatcher:
             start, self.matched = min(found)
             self._held = ""
             return text[:start]
-        start = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
+        start = min((partial_match(text, stop) for stop in self._stops), default=len(text))
         self._held = text[start:]
         return text[:start]
 
@@ -59,7 +67,7 @@ class StopMatcher:
         return self._held
 
 
-def _partial_match(text: str, stop: str) -> int:
+def partial_match(text: str, stop: str) -> int:
     """Where the longest ending of `text` that begins `stop` starts."""
     start = text.find(stop[0])
     while start >= 0 and not stop.startswith(text[start:]):
@@ -71,9 +79,14 @@ class Writer:
     """A reply in progress. It takes one token at a time, so rounds leave no trace in it."""
 
     def __init__(
-        self, decode: Decode, eos: Collection[int], stops: Sequence[str], max_tokens: int
+        self,
+        decode: Decode,
+        eos: Collection[int],
+        stops: Sequence[str],
+        max_tokens: int,
+        context: Sequence[int] = (),
     ) -> None:
-        self._detokenizer = Detokenizer(decode)
+        self._detokenizer = Detokenizer(decode, context)
         self._matcher = StopMatcher(stops)
         self._eos = eos
         self.remaining = max_tokens

@@ -7,6 +7,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+Path = tuple[int, ...]  # the tokens below the root, down to a row
+
 
 @dataclass(frozen=True)
 class Tree:
@@ -32,6 +34,13 @@ class Tree:
         for parent in self.parents[1:]:
             depths.append(depths[parent] + 1)
         return depths
+
+    @cached_property
+    def paths(self) -> list[Path]:
+        paths: list[Path] = [()]
+        for token, parent in zip(self.tokens[1:], self.parents[1:], strict=True):
+            paths.append((*paths[parent], token))
+        return paths
 
     @property
     def is_chain(self) -> bool:

@@ -127,7 +127,7 @@ class Worker:
         updates = []
         for seq in [seq for seq, job in self._jobs.items() if job.abandoned]:
             engine.cancel(seq)
-            updates.append((seq, seq.report([], "")))
+            updates.append((seq, seq.report([], [])))
         updates += engine.step()
         self._stats = engine.stats()
         for seq, update in updates:

@@ -96,7 +96,8 @@ class ModelDrafter:
         for (seq, nodes), logits in zip(asks, self._model.forward(segments), strict=True):
             # With the target's own noise, a draft model that agrees with it draws the same token.
             positions = [len(seq.tokens) + node.depth for node in nodes]
-            scores = seq.sampler.scores(self._ops, logits[:, : self._vocab], positions)
+            paths = [node.path for node in nodes] if seq.sampler.needs_paths else ()
+            scores = seq.sampler.scores(self._ops, logits[:, : self._vocab], positions, paths)
             tables.append(self._ops.top(scores, CANDIDATES))
         mx.eval(tables)
         for ask, table in zip(asks, tables, strict=True):

@@ -1,5 +1,6 @@
-"""Guesses that the text goes on as it did the last time it ended like this."""
+"""Guesses that the text goes on as it did the last time it ended like this, or as predicted."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -11,6 +12,7 @@ from .interface import Ask
 ORDERS = (4, 2, 1)  # lengths of the indexed n-grams
 MAX_MATCHES = 8
 MAX_LENGTH = 32  # a longer match says no more
+PREDICTED = 4  # how much louder a match in the request's prediction votes
 BYTES_PER_TOKEN = 500
 
 Match = tuple[int, int]  # where its continuation starts, and its length
@@ -76,6 +78,20 @@ class LookupDrafter:
         for seq, (root,) in asks:
             if matches := seq.drafting[self.name].matches(seq.tokens):
                 root.offer(self.name, partial(_continuations, seq.tokens, len(seq.tokens), matches))
+            if (ahead := seq.prediction) and ahead.run:
+                root.offer("prediction", partial(_predicted, ahead.tokens, ahead.place, ahead.run))
+
+
+def _vote(length: int) -> float:
+    return 0.15 * math.pow(min(length, MAX_LENGTH), 1.6)
+
+
+def _predicted(tokens: Sequence[int], place: int, run: int) -> Iterator[Guess]:
+    if place < len(tokens):
+        vote = PREDICTED * _vote(run)
+        yield Guess(
+            tokens[place], vote / (1 + vote), partial(_predicted, tokens, place + 1, run + 1)
+        )
 
 
 def _continuations(
@@ -87,7 +103,7 @@ def _continuations(
     for start, length in matches:
         # A continuation that reaches the end of the text is a loop, and goes round again.
         token = text[start + depth % (size - start)]
-        votes[token] += 0.15 * min(length + depth, MAX_LENGTH) ** 1.6
+        votes[token] += _vote(length + depth)
         voters[token].append((start, length))
     total = 1 + sum(votes.values())
     for token, group in voters.items():
