@@ -61,6 +61,45 @@ def test_conversions_round_as_mlx_does(kernels, dtype):
         np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-35)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("bits", "group"), [(4, 32), (4, 64), (4, 128), (8, 32), (8, 64)])
+def test_quantised_matmul_is_close_and_ignores_the_row_count(kernels, dtype, bits, group):
+    rng = np.random.default_rng(0)
+    words, *affine = mx.quantize(normal(rng, dtype, 70, 1152), group, bits)
+    weight = mx.dequantize(words, *(part.astype(mx.float32) for part in affine), group, bits)
+    matrix, x = kernels.matrix(words, tuple(affine), bits), normal(rng, dtype, 40, 1152)
+    x[3], x[4, :64] = 0, 0
+    whole, exact = floats(matrix.apply(x)), floats(x) @ floats(weight).T
+    rounding = mx.finfo(dtype).eps / 2 + {4: 8e-3, 8: 4e-5}[bits]
+    assert (whole - exact).std() < rounding * exact.std()
+    for rows in range(1, 27):
+        np.testing.assert_array_equal(floats(matrix.apply(x[-rows:])), whole[-rows:])
+    assert mx.allclose(matrix.rows(mx.arange(70)), weight.astype(dtype), atol=1e-6)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_largest_quantised_sums_do_not_overflow(kernels, bits):
+    words = mx.array([[0] * 2 * bits, [2**32 - 1] * 2 * bits], mx.uint32)
+    matrix = kernels.matrix(words, (mx.ones((2, 1)), mx.zeros((2, 1))), bits)
+    largest = 64 * (2**bits - 1)
+    result = floats(matrix.apply(mx.array([[1.0] * 64, [-1.0] * 64])))
+    np.testing.assert_allclose(result, [[0, largest], [0, -largest]], atol=0.01)
+
+
+@pytest.mark.parametrize("bits", [0, 4, 8])
+def test_experts_give_what_each_would_alone(kernels, bits):
+    rng = np.random.default_rng(0)
+    weights, x = normal(rng, mx.bfloat16, 5, 37, 128), normal(rng, mx.bfloat16, 9, 1, 1, 128)
+    weights, *affine = mx.quantize(weights, 64, bits) if bits else [weights]
+    chosen = rng.integers(5, size=(9, 3))
+    out = kernels.matrix(weights, tuple(affine), bits).gather(x, mx.array(chosen))
+    for (row, slot), expert in np.ndenumerate(chosen):
+        alone = kernels.matrix(
+            weights[expert.item()], tuple(a[expert.item()] for a in affine), bits
+        )
+        assert mx.array_equal(out[row, slot], alone.apply(x[row, 0]))
+
+
 def test_strided_inputs_are_read_correctly(kernels):
     rng = np.random.default_rng(1)
     weight, x = normal(rng, mx.float32, 20, 40).T, normal(rng, mx.float32, 40, 6)
@@ -108,7 +147,7 @@ native = build.load_extension(pathlib.Path({str(home / "kernels")!r}), "-march=n
 rng = np.random.default_rng(0)
 w, q, k = (mx.array(rng.standard_normal(s)) for s in [(300, 64), (1, 6, 30, 64), (1, 1, 230, 64)])
 out = native.attention(q, k, k, mx.arange(-1, 29) // 2, 200, 0.1, 0, None)
-print(hashlib.sha256(np.array(native.matmul(native.pack(w), 300, 64, out))).hexdigest())
+print(hashlib.sha256(np.array(native.matmul(native.pack(w, (), 0), out))).hexdigest())
 """
     digests = {subprocess.check_output([sys.executable, "-c", program, n]) for n in ("1", "2", "7")}
     assert len(digests) == 1

@@ -83,7 +83,7 @@ def _build(compiler: list[str], arch: str, library: Path) -> None:
     includes.append(binder / "ext" / "robin_map" / "include")
     # NB_DOMAIN lets this module see the array type that MLX's own module registers.
     glue = ["-O2", "-fno-strict-aliasing", "-DNB_DOMAIN=mlx", *(f"-I{path}" for path in includes)]
-    units = {SOURCES / "bindings.cpp": glue, binder / "src" / "nb_combined.cpp": glue}
+    units = dict.fromkeys([binder / "src" / "nb_combined.cpp", *SOURCES.glob("bind*.cpp")], glue)
     for source in sorted(SOURCES.glob("*.cpp")):
         units.setdefault(source, [arch, *KERNEL_FLAGS])
 

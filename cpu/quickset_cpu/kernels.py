@@ -1,6 +1,6 @@
 """The compiled kernels, with the arguments of the engine's reference ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -9,6 +9,8 @@ from typing import Any, Protocol
 import mlx.core as mx
 
 from .build import load_extension
+
+MAX_GROUP = 64
 
 
 class Layout(Protocol):
@@ -19,11 +21,23 @@ class Layout(Protocol):
 class PackedMatrix:
     """A weight matrix, reordered so that matmul reads it as one stream."""
 
-    def __init__(self, native: ModuleType, weight: mx.array) -> None:
-        packed = native.pack(weight)
-        mx.eval(packed)  # now, so that only one matrix at a time is in memory twice
-        self.apply = partial(native.matmul, packed, *weight.shape)
-        self.rows = partial(native.unpack_rows, packed, *weight.shape)
+    def __init__(
+        self,
+        native: ModuleType,
+        weight: mx.array,
+        affine: tuple[mx.array, ...] = (),
+        bits: int = 0,
+    ) -> None:
+        if bits and (group := weight.shape[-1] * 32 // bits // affine[0].shape[-1]) > MAX_GROUP:
+            affine = tuple(mx.repeat(part, group // MAX_GROUP, axis=-1) for part in affine)
+        self.packed = native.pack(weight, affine, bits)
+        mx.eval(self.packed[0])  # now, so that only one matrix at a time is in memory twice
+        self.apply = partial(native.matmul, self.packed)
+        self.rows = partial(native.unpack_rows, self.packed)
+        self.gather = partial(native.matmul_experts, self.packed)
+
+
+Layers = Sequence[tuple[PackedMatrix, mx.array | None]]
 
 
 class CpuKernels:
@@ -38,12 +52,27 @@ class CpuKernels:
             "rope": native.rope,
             "rms_norm": native.rms_norm,
             "swiglu": native.swiglu,
+            "project_heads": self._project_heads,
+            "feed_forward": self._feed_forward,
             "convolve": self._convolve,
             "recur": self._recur,
             "fold": lambda state, pending: native.recur(state, pending, ())[0],
             "perturb": native.perturb,
             "top": native.top,
         }
+
+    def _project_heads(
+        self, x: mx.array, norm: mx.array, eps: float, layers: Layers, head_dim: int
+    ) -> list[mx.array]:
+        packed = [(matrix.packed, bias) for matrix, bias in layers]
+        return list(self._native.project_heads(x, norm, eps, packed, head_dim))
+
+    def _feed_forward(
+        self, x: mx.array, attended: mx.array, norm: mx.array, eps: float, layers: Layers
+    ) -> mx.array:
+        packed = [(matrix.packed, bias) for matrix, bias in layers]
+        out: mx.array = self._native.feed_forward(x, attended, norm, eps, packed)
+        return out
 
     def _attention(
         self,

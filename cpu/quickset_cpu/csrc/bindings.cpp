@@ -1,81 +1,8 @@
-// The Python module: checks shapes and types, since the kernels trust their arguments.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/vector.h>
-
-#include "primitive.h"
+// The Python module, and the ops that take no weight matrix.
+#include "bind.h"
 
 namespace quickset {
 namespace {
-
-using mx::array;
-using Optional = std::optional<array>;
-
-void require(bool holds, const char* otherwise) {
-  if (!holds) throw std::invalid_argument(otherwise);
-}
-
-const array& floats(const array& a) {
-  require(a.dtype() == mx::bfloat16 || a.dtype() == mx::float16 || a.dtype() == mx::float32,
-          "the CPU kernels take bfloat16, float16 or float32");
-  return a;
-}
-
-mx::Dtype common_type(const array& a, const Optional& b) {
-  return b ? mx::promote_types(floats(a).dtype(), floats(*b).dtype()) : floats(a).dtype();
-}
-
-int rows_of(const array& a) { return a.size() / std::max(1, a.shape(-1)); }
-
-mx::Shape with_width(mx::Shape shape, int width) {
-  shape.back() = width;
-  return shape;
-}
-
-std::vector<array> with_optional(std::vector<array> inputs, const Optional& last, mx::Dtype dtype) {
-  if (last) inputs.push_back(mx::astype(*last, dtype));
-  return inputs;
-}
-
-Buffer optional_input(const Buffers& in, size_t index) {
-  return index < in.size() ? in[index] : Buffer{};
-}
-
-mx::Shape storage_for(int outputs, int inputs) {
-  const auto [height, width] = packed_shape(outputs, inputs);
-  return {height, width};
-}
-
-array pack_op(const array& weight) {
-  require(weight.ndim() == 2 && weight.size() > 0, "pack: the weight must be a matrix");
-  const int outputs = weight.shape(0), inputs = weight.shape(1);
-  return launch("pack", storage_for(outputs, inputs), weight.dtype(), {floats(weight)},
-                [=](auto& in, auto& out) { pack(in[0], {out[0], outputs, inputs}); });
-}
-
-array unpack_rows_op(const array& packed, int outputs, int inputs, const array& ids) {
-  require(packed.shape() == storage_for(outputs, inputs), "unpack_rows: wrong packed shape");
-  mx::Shape shape = ids.shape();
-  shape.push_back(inputs);
-  const int count = ids.size();
-  return launch("unpack_rows", shape, packed.dtype(), {floats(packed), mx::astype(ids, mx::int32)},
-                [=](const Buffers& in, const Buffers& out) {
-                  unpack_rows({in[0], outputs, inputs}, in[1].as<int32_t>(), count, out[0]);
-                });
-}
-
-array matmul_op(const array& packed, int outputs, int inputs, const array& x,
-                const Optional& bias) {
-  require(packed.shape() == storage_for(outputs, inputs), "matmul: wrong packed shape");
-  require(x.shape(-1) == inputs, "matmul: x does not fit the weight");
-  require(!bias || bias->size() == size_t(outputs), "matmul: the bias does not fit the weight");
-  const mx::Dtype dtype = mx::promote_types(common_type(x, bias), floats(packed).dtype());
-  const int rows = rows_of(x);
-  return launch("matmul", with_width(x.shape(), outputs), dtype,
-                with_optional({x, packed}, bias, dtype), [=](auto& in, auto& out) {
-                  matmul(in[0], rows, {in[1], outputs, inputs}, optional_input(in, 2), out[0]);
-                });
-}
 
 array attention_op(const array& queries, const array& keys, const array& values,
                    const array& parents, int past, float scale, int window, const Optional& sinks) {
@@ -205,7 +132,7 @@ std::vector<array> recur_op(const array& state, const std::vector<array>& pendin
     dtypes.insert(dtypes.end(), {tree[4].dtype(), mx::float32});
   }
   const size_t t = 1 + pending.size();
-  auto kernel = std::make_shared<Kernel>("recur", [=](const Buffers& in, const Buffers& out) {
+  return launch_several("recur", shapes, dtypes, inputs, [=](const Buffers& in, const Buffers& out) {
     const auto records = [&](size_t i) {
       return Records{in[i].as<float>(), in[i + 1].as<float>(), in[i + 2]};
     };
@@ -216,7 +143,6 @@ std::vector<array> recur_op(const array& state, const std::vector<array>& pendin
     a.beta = optional_input(in, t + 5).as<float>();
     recur(a, out[0].as<float>(), optional_input(out, 1), optional_input(out, 2).as<float>());
   });
-  return array::make_arrays(shapes, dtypes, kernel, inputs);
 }
 
 array perturb_op(const array& logits, const array& keys, float temperature, int top_k, float top_p,
@@ -236,10 +162,9 @@ std::vector<array> top_op(const array& scores, int count) {
   const int rows = rows_of(scores), vocab = scores.shape(-1);
   require(count > 0 && count <= vocab, "top: count out of range");
   const mx::Shape shape = with_width(scores.shape(), count);
-  auto kernel = std::make_shared<Kernel>("top", [=](const Buffers& in, const Buffers& out) {
+  return launch_several("top", {shape, shape}, {mx::int32, mx::float32}, {floats(scores)}, [=](const Buffers& in, const Buffers& out) {
     top(in[0], rows, vocab, count, out[0].as<int32_t>(), out[1].as<float>());
   });
-  return array::make_arrays({shape, shape}, {mx::int32, mx::float32}, kernel, {floats(scores)});
 }
 
 }  // namespace
@@ -250,10 +175,7 @@ NB_MODULE(quickset_native, m) {
   using namespace nanobind::literals;
   m.def("instruction_set", instruction_set);
   m.def("start_threads", start_threads);
-  m.def("pack", pack_op);
-  m.def("unpack_rows", unpack_rows_op);
-  m.def("matmul", matmul_op, "packed"_a, "outputs"_a, "inputs"_a, "x"_a,
-        "bias"_a = nanobind::none());
+  bind_matrices(m);
   m.def("attention", attention_op, "queries"_a, "keys"_a, "values"_a, "parents"_a, "past"_a,
         "scale"_a, "window"_a, "sinks"_a.none());
   m.def("rope", rope_op, "x"_a, "positions"_a, "dims"_a, "traditional"_a, "base"_a.none(),

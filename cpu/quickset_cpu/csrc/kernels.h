@@ -1,4 +1,4 @@
-// The kernels, as plain functions over dense buffers. Only bindings.cpp knows MLX.
+// The kernels, as plain functions over dense buffers. Only the bind* files know MLX.
 //
 // One rule holds for all of them: a row's result depends on that row's inputs alone, never on
 // the number of rows, their order or the thread that computes it. So every sum has a fixed
@@ -8,6 +8,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 namespace quickset {
 
@@ -26,16 +27,36 @@ struct Buffer {
 const char* instruction_set();
 void start_threads(int count);
 
-// A weight matrix [outputs, inputs], stored in the order in which matmul reads it.
+constexpr int kMaxGroup = 64;
+
+// Weights [experts, outputs, inputs], stored in the order in which matmul reads them.
 struct Packed {
-  Buffer buffer;
-  int outputs, inputs;
+  Buffer buffer;  // has the type of the weights, or of their scales
+  int experts, outputs, inputs;
+  int bits, group;  // 0 unless quantised
 };
 
-std::array<int, 2> packed_shape(int outputs, int inputs);  // with room for padding and alignment
-void pack(Buffer weight, Packed out);
+struct Projection {
+  Packed weight;
+  Buffer bias = {}, out = {};
+  int expert = 0;
+};
+
+std::array<int, 2> packed_shape(Packed weight);  // with room for padding and alignment
+void pack(Buffer weight, Buffer scales, Buffer biases, Packed out);
 void unpack_rows(Packed weight, const int32_t* ids, int count, Buffer out);
-void matmul(Buffer x, int rows, Packed weight, Buffer bias, Buffer out);
+void matmul(Buffer x, int rows, std::span<const Projection> projections);
+void matmul_experts(Buffer x, int rows, const int32_t* experts, Packed weight, Buffer out);
+
+struct DenseBlock {
+  int rows, width, head_dim;
+  float eps;
+  Buffer x = {}, norm = {};
+};
+
+void project_heads(const DenseBlock& block, std::span<Projection> qkv, const Buffer* out);
+void feed_forward(const DenseBlock& block, Buffer attended, std::span<Projection> mix_gate_up_down,
+                  Buffer out);
 
 struct Attention {
   int heads, kv_heads, key_dim, value_dim;

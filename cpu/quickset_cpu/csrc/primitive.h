@@ -18,11 +18,12 @@ namespace mx = mlx::core;
 using Buffers = std::vector<Buffer>;
 using Body = std::function<void(const Buffers& in, const Buffers& out)>;
 
+inline Dtype dtype_of(mx::Dtype dtype) {
+  return dtype == mx::bfloat16 ? Dtype::bf16 : dtype == mx::float16 ? Dtype::f16 : Dtype::f32;
+}
+
 inline Buffer buffer_of(const mx::array& a) {
-  const Dtype dtype = a.dtype() == mx::bfloat16  ? Dtype::bf16
-                      : a.dtype() == mx::float16 ? Dtype::f16
-                                                 : Dtype::f32;
-  return {const_cast<char*>(a.data<char>()), dtype};
+  return {const_cast<char*>(a.data<char>()), dtype_of(a.dtype())};
 }
 
 // An input that is a transpose, slice or broadcast, and has to be made dense first.
@@ -89,6 +90,13 @@ inline mx::array launch(const char* name, mx::Shape shape, mx::Dtype dtype,
                         std::vector<mx::array> inputs, Body body) {
   return mx::array(std::move(shape), dtype, std::make_shared<Kernel>(name, std::move(body)),
                    std::move(inputs));
+}
+
+inline std::vector<mx::array> launch_several(const char* name, std::vector<mx::Shape> shapes,
+                                             const std::vector<mx::Dtype>& dtypes,
+                                             const std::vector<mx::array>& inputs, Body body) {
+  auto kernel = std::make_shared<Kernel>(name, std::move(body));
+  return mx::array::make_arrays(std::move(shapes), dtypes, kernel, inputs);
 }
 
 }  // namespace quickset

@@ -31,6 +31,7 @@ void best_of(const float* scores, int vocab, int count, std::vector<int>& ids) {
   std::make_heap(ids.begin(), ids.end(), before);
   float worst = scores[ids.front()];
   for (int id = count; id < vocab; ++id) {
+    while (id % 64 == 0 && id + 64 < vocab && !(max_of(scores + id, 64) > worst)) id += 64;
     if (!(scores[id] > worst)) continue;
     std::pop_heap(ids.begin(), ids.end(), before);
     ids.back() = id;

@@ -19,6 +19,10 @@
 #include <arm_neon.h>
 #endif
 
+#if defined(QUICKSET_AVX512) && defined(__AVX512BF16__)
+#define QUICKSET_BF16_DOT
+#endif
+
 #define QUICKSET_INLINE inline __attribute__((always_inline))
 
 namespace quickset {
@@ -43,7 +47,7 @@ enum class f16 : uint16_t {};
 
 // Calls body with a value of the C++ type that stands for dtype.
 template <class Body>
-void with_type(Dtype dtype, Body body) {
+QUICKSET_INLINE void with_type(Dtype dtype, Body body) {
   if (dtype == Dtype::bf16) return body(bf16{});
   if (dtype == Dtype::f16) return body(f16{});
   body(float{});
@@ -100,9 +104,14 @@ QUICKSET_INLINE float lane_sum(Vec v) {
 }
 
 QUICKSET_INLINE float lane_max(Vec v) {
-  float best = v[0];
-  for (int i = 1; i < kLanes; ++i) best = std::max(best, v[i]);
-  return best;
+#if defined(QUICKSET_AVX512)
+  return _mm512_reduce_max_ps(v);
+#else
+#if defined(QUICKSET_AVX2)
+  v = max(v, _mm256_permute2f128_ps(v, v, 1));
+#endif
+  return std::max(std::max(v[0], v[1]), std::max(v[2], v[3]));
+#endif
 }
 
 QUICKSET_INLINE Words widen(const void* from) {
@@ -136,6 +145,12 @@ QUICKSET_INLINE Vec load(const f16* from) {
   const Words finite = Words(Vec(magnitude) * 0x1p112f);
   return Vec((half & 0x8000) << 16 | (magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : finite));
 #endif
+}
+
+QUICKSET_INLINE Vec load(const void* from, Dtype dtype, int index) {
+  if (dtype == Dtype::bf16) return load(static_cast<const bf16*>(from) + index);
+  if (dtype == Dtype::f16) return load(static_cast<const f16*>(from) + index);
+  return load(static_cast<const float*>(from) + index);
 }
 
 // Stores round to nearest, ties to even.

@@ -18,6 +18,10 @@ from ..ops import Ops, on_cpu, reference
 
 Module = Any  # mlx-lm's classes have no types
 
+LINEAR = nn.Linear, nn.QuantizedLinear
+EMBEDDINGS = nn.Embedding, nn.QuantizedEmbedding
+EXPERTS = SwitchLinear, QuantizedSwitchLinear
+
 
 @dataclass(frozen=True)
 class Positions:
@@ -31,7 +35,7 @@ def stock_class(module: Module) -> type:
 
 
 def has_experts(model: Module) -> bool:
-    return any(isinstance(m, SwitchLinear | QuantizedSwitchLinear) for m in model.modules())
+    return any(isinstance(m, EXPERTS) for m in model.modules())
 
 
 def override(module: Module, **members: object) -> None:
@@ -75,10 +79,8 @@ def install_ops(model: Module, ops: Ops, attend: Callable[..., mx.array]) -> Non
         "scaled_dot_product_attention": (base.scaled_dot_product_attention, attend),
     }
     for module in model.modules():
-        if type(module) in (nn.Linear, nn.Embedding) and ops.matrix is not reference.Matrix:
+        if _wants_matrix(module, ops):
             _use_matrix(module, ops)
-        elif type(module) is SwitchLinear and on_cpu():
-            _widen_experts(module)
         elif isinstance(call := type(module).__call__, FunctionType):
             scope = call.__globals__
             names = {
@@ -96,23 +98,29 @@ def _with_globals(function: FunctionType, scope: dict[str, Any]) -> FunctionType
 
 
 def _use_matrix(module: Module, ops: Ops) -> None:
-    outputs, bias = module.weight.shape[0], module.get("bias")
-    matrix = ops.matrix(module.pop("weight"))
-    # A few families read a layer's weight directly.
-    weight = property(lambda _: matrix.rows(mx.arange(outputs)))
-    if isinstance(module, nn.Linear):
-        override(module, weight=weight, __call__=lambda _, x: matrix.apply(x, bias))
+    bias, bits = module.get("bias"), module.bits if "scales" in module else 0
+    affine = (module.pop("scales"), module.pop("biases")) if bits else ()
+    outputs = module.weight.shape[0]
+    matrix = ops.matrix(module.pop("weight"), affine, bits)
+
+    def through_experts(_: Module, x: mx.array, indices: mx.array, **_hints: bool) -> mx.array:
+        y = matrix.gather(x, indices)
+        return y if bias is None else y + bias[indices][..., None, :]
+
+    if isinstance(module, EXPERTS):
+        override(module, __call__=through_experts)
+    elif isinstance(module, LINEAR):
+        override(module, matrix=matrix, __call__=lambda _, x: matrix.apply(x, bias))
     else:
-        lookup, project = staticmethod(matrix.rows), staticmethod(matrix.apply)
-        override(module, weight=weight, __call__=lookup, as_linear=project)
+        override(module, __call__=staticmethod(matrix.rows), as_linear=staticmethod(matrix.apply))
+    if not bits and not isinstance(module, EXPERTS):  # a few families read a weight directly
+        override(module, weight=property(lambda _: matrix.rows(mx.arange(outputs))))
 
 
-def _widen_experts(module: Module) -> None:
-    """On the CPU, MLX multiplies unquantised experts in float32 only."""
-
-    def apply(_: Module, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
-        weight = module.weight.astype(mx.float32).swapaxes(-1, -2)
-        y = mx.gather_mm(x.astype(mx.float32), weight, rhs_indices=indices).astype(x.dtype)
-        return y + module.bias[indices][..., None, :] if "bias" in module else y
-
-    override(module, __call__=apply)
+def _wants_matrix(module: Module, ops: Ops) -> bool:
+    if ops.matrix is reference.Matrix:
+        # Stock modules will do, except that MLX has no 16-bit experts on the CPU.
+        return type(module) is SwitchLinear and on_cpu() and module.weight.dtype != mx.float32
+    if type(module) not in (*LINEAR, *EMBEDDINGS, *EXPERTS):
+        return False
+    return "scales" not in module or (module.mode == "affine" and module.bits in (4, 8))

@@ -5,12 +5,12 @@ from functools import cached_property, partial
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 from mlx_lm.models import cache as stock_caches
 
 from ..ops import Ops, on_cpu
 from ..tree import Tree
 from . import seam
+from .dense_block import fuse_blocks
 from .interface import Segment
 from .kv import KeyValues
 from .mixers import MIXERS, stock_prefill
@@ -35,6 +35,7 @@ class TreeModel:
         self._current: Pass | None = None
         self._taps: Sequence[int] = ()
 
+        fuse_blocks(module, ops)
         mixers = [(m, mix) for m in module.modules() if (mix := MIXERS.get(seam.stock_class(m)))]
         for mixer, forward in mixers:
             seam.wrap(mixer, "__call__", partial(self._mix, partial(forward, mixer)))
@@ -43,7 +44,7 @@ class TreeModel:
         self.rewinds = not any(layer.needs_marks for layer in self._blank)
 
         named = dict(module.named_modules())
-        tables = [m for m in named.values() if isinstance(m, nn.Embedding | nn.QuantizedEmbedding)]
+        tables = [m for m in named.values() if isinstance(m, seam.EMBEDDINGS)]
         heads = [m for name, m in named.items() if name.split(".")[-1] == "lm_head"]
         # The embedding and the head, for drafters that borrow them.
         self.embed: Callable[[mx.array], mx.array] = tables[0]
@@ -89,7 +90,7 @@ class TreeModel:
 
     @cached_property
     def _specimen(self) -> TreeCache:
-        """A cache whose arrays show their shapes. They are never evaluated."""
+        """A cache whose arrays show their shapes."""
         self.forward([Segment(cache := self.new_cache(), Tree.chain([0]), outputs=0)])
         return cache
 

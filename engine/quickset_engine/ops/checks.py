@@ -1,6 +1,7 @@
 """What every kernel passes before it is used: small, ragged cases against its reference."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -8,6 +9,7 @@ import numpy as np
 
 from ..tree import Tree
 from .layout import Layout
+from .reference import Matrix
 
 Op = Callable[..., Any]
 Case = Callable[[Op], Any]  # calls the op and returns an array, or several
@@ -21,9 +23,10 @@ class KernelMismatch(Exception):
     """A kernel's result is not its reference's."""
 
 
-def check(name: str, kernel: Op, reference: Op) -> None:
+def check(name: str, kernel: Op, reference: Op, matrix: Op = Matrix) -> None:
+    """`matrix` makes the weights for ops that take some."""
     for dtype, tolerance in TOLERANCES.items():
-        for case in _cases(name, dtype):
+        for case in _cases(name, dtype, matrix):
             compare(case(kernel), case(reference), tolerance)
 
 
@@ -41,7 +44,12 @@ def compare(actual: Any, expected: Any, tolerance: float) -> None:
         raise KernelMismatch(f"its {expected.dtype} result differs from the reference's")
 
 
-def _cases(name: str, dtype: mx.Dtype) -> Iterator[Case]:
+def _quantised_case(weight: tuple[Any, ...], x: mx.array, op: Op) -> list[mx.array]:
+    matrix = op(*weight)
+    return [matrix.apply(x), matrix.rows(mx.array([36, 1]))]
+
+
+def _cases(name: str, dtype: mx.Dtype, matrix: Op) -> Iterator[Case]:
     rng = np.random.default_rng(0)
 
     def normal(*shape: int) -> mx.array:
@@ -56,6 +64,23 @@ def _cases(name: str, dtype: mx.Dtype) -> Iterator[Case]:
             yield lambda op: op(weight).apply(x, bias)
             yield lambda op: op(weight).apply(x[:, :1])
             yield lambda op: op(weight).rows(mx.array([[74, 0, 33]]))
+            experts, chosen = normal(3, 20, 64), mx.array([[2, 0], [2, 1], [0, 2]])
+            rows = normal(3, 1, 1, 64)
+            yield lambda op: op(experts).gather(rows, chosen)
+            for bits, group in (4, 64), (8, 32), (4, 128):
+                words, *affine = mx.quantize(normal(37, 256), group, bits)
+                # Whole numbers that reach 127 in each group lose nothing when a kernel rounds.
+                whole = mx.where(
+                    mx.arange(256) % 32, mx.clip(30 * normal(5, 256), -99, 99).round(), 127
+                )
+                yield partial(_quantised_case, (words, tuple(affine), bits), whole)
+        case "project_heads":
+            layers = [(matrix(normal(n, 40) / 6), normal(n)) for n in (48, 24, 24)]
+            yield call(normal(1, 3, 40), normal(40), 1e-5, layers, 12)
+        case "feed_forward":
+            shapes = (40, 48), (70, 40), (70, 40), (40, 70)
+            unbiased = [(matrix(normal(*shape) / 7), None) for shape in shapes]
+            yield call(normal(1, 3, 40), normal(1, 4, 3, 12), normal(40), 1e-5, unbiased)
         case "attention":
             cache = normal(1, 2, 80, 24), normal(1, 2, 80, 24)
             yield call(normal(1, 4, 7, 24), *cache, Layout(TREE), 70, 0.2, None, None)

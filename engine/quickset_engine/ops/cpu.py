@@ -31,7 +31,7 @@ def with_kernels(backend: str, kernels: Mapping[str, Callable[..., Any]]) -> Ops
     passed: dict[str, Any] = {}
     for name, kernel in kernels.items():
         try:
-            checks.check(name, kernel, getattr(ops, name))
+            checks.check(name, kernel, getattr(ops, name), passed.get("matrix", ops.matrix))
         except Exception as error:
             ops.fallbacks[name] = cause = one_line(error)
             log.warning("The %s kernel failed its check, so its reference runs: %s", name, cause)

@@ -1,6 +1,8 @@
 """Every op in plain MLX. These define the results, and run wherever no kernel does."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
 
 import mlx.core as mx
 from mlx_lm.models import activations
@@ -12,9 +14,16 @@ swiglu = activations.swiglu
 
 
 class Matrix:
-    """A weight [outputs, inputs]. A kernel may store it in an order of its own."""
+    """A weight [outputs, inputs], or one for each expert. A kernel may store it in its own order.
 
-    def __init__(self, weight: mx.array) -> None:
+    With `bits`, it is in MLX's affine quantisation, and `affine` has its scales and biases.
+    """
+
+    def __init__(self, weight: mx.array, affine: tuple[mx.array, ...] = (), bits: int = 0) -> None:
+        if bits:
+            scales, biases = affine
+            group = weight.shape[-1] * 32 // bits // scales.shape[-1]
+            weight = mx.dequantize(weight, scales, biases, group, bits)
         self._weight = weight
 
     def apply(self, x: mx.array, bias: mx.array | None = None) -> mx.array:
@@ -22,6 +31,32 @@ class Matrix:
 
     def rows(self, ids: mx.array) -> mx.array:
         return self._weight[ids]
+
+    def gather(self, x: mx.array, experts: mx.array) -> mx.array:
+        """Each of x [..., 1, inputs] through the expert that `experts` [...] names for it."""
+        return x @ self._weight[experts].swapaxes(-1, -2)
+
+
+Layers = Sequence[tuple[Matrix, mx.array | None]]  # each with its bias
+
+
+def project_heads(
+    x: mx.array, norm: mx.array, eps: float, layers: Layers, head_dim: int
+) -> list[mx.array]:
+    """A Llama-style layer up to its attention: q, k and v, each [1, heads, rows, dim]."""
+    x = rms_norm(x, norm, eps)
+    projected = (matrix.apply(x, bias) for matrix, bias in layers)
+    return [mx.unflatten(y, -1, (-1, head_dim)).swapaxes(1, 2) for y in projected]
+
+
+def feed_forward(
+    x: mx.array, attended: mx.array, norm: mx.array, eps: float, layers: Layers
+) -> mx.array:
+    """The rest of that layer, from its input x and its attention's output."""
+    mix, gate, up, down = (partial(matrix.apply, bias=bias) for matrix, bias in layers)
+    x = x + mix(attended.swapaxes(1, 2).flatten(2))
+    normed = rms_norm(x, norm, eps)
+    return x + down(swiglu(gate(normed), up(normed)))
 
 
 def attention(

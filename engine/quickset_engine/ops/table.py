@@ -12,11 +12,13 @@ from . import reference
 class Ops:
     """One implementation of each op. `reference` documents their arguments."""
 
-    matrix: Callable[[mx.array], reference.Matrix] = reference.Matrix
+    matrix: Callable[..., reference.Matrix] = reference.Matrix
     attention: Callable[..., mx.array] = reference.attention
     rope: Callable[..., mx.array] = reference.rope
     rms_norm: Callable[..., mx.array] = reference.rms_norm
     swiglu: Callable[..., mx.array] = reference.swiglu
+    project_heads: Callable[..., list[mx.array]] = reference.project_heads
+    feed_forward: Callable[..., mx.array] = reference.feed_forward
     convolve: Callable[..., mx.array] = reference.convolve
     recur: Callable[..., tuple[mx.array, mx.array, mx.array]] = reference.recur
     fold: Callable[..., mx.array] = reference.fold

@@ -1,0 +1,56 @@
+"""A shortcut through the layers of Llama, Qwen2 and Qwen3, for back ends that fuse them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models import llama, qwen2, qwen3
+
+from ..ops import Ops, reference
+from . import seam
+from .passes import LayerView, attend
+
+BLOCKS = llama.TransformerBlock, qwen2.TransformerBlock, qwen3.TransformerBlock
+
+
+def fuse_blocks(model: seam.Module, ops: Ops) -> None:
+    if ops.project_heads is reference.project_heads or ops.feed_forward is reference.feed_forward:
+        return
+    for index, block in enumerate(model.layers):
+        if seam.stock_class(block) in BLOCKS and all(hasattr(m, "matrix") for m in _linears(block)):
+            # The kernels can start on the first layers while Python describes the later ones.
+            seam.wrap(block, "__call__", DenseBlock(block, ops, starts_early=index in (0, 3, 10)))
+
+
+def _linears(block: seam.Module) -> list[seam.Module]:
+    a, mlp = block.self_attn, block.mlp
+    return [a.q_proj, a.k_proj, a.v_proj, a.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj]
+
+
+class DenseBlock:
+    def __init__(self, block: seam.Module, ops: Ops, starts_early: bool) -> None:
+        self._ops = ops
+        self._starts_early = starts_early
+        attention = block.self_attn
+        layers = [(linear.matrix, linear.get("bias")) for linear in _linears(block)]
+        first, second = block.input_layernorm, block.post_attention_layernorm
+        self._dtype = first.weight.dtype
+        head_dim = round(attention.scale**-2)
+        self._before = first.weight, first.eps, layers[:3], head_dim
+        self._after = second.weight, second.eps, layers[3:]
+        self._head_norms = (attention.q_norm, attention.k_norm) if "q_norm" in attention else None
+        self._rope, self._scale = attention.rope, attention.scale
+
+    def __call__(
+        self, stock: Callable[..., mx.array], x: mx.array, mask: Any = None, cache: Any = None
+    ) -> mx.array:
+        if not isinstance(cache, LayerView) or x.dtype != self._dtype:
+            return stock(x, mask, cache)
+        q, k, v = self._ops.project_heads(x, *self._before)
+        if self._head_norms:
+            q, k = self._head_norms[0](q), self._head_norms[1](k)
+        q, k = self._rope(q, offset=cache.offset), self._rope(k, offset=cache.offset)
+        out = self._ops.feed_forward(x, attend(q, k, v, cache, self._scale, mask), *self._after)
+        if self._starts_early:
+            mx.async_eval(out)
+        return out
