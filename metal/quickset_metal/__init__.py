@@ -1,1 +1,15 @@
-"""Apple GPU kernels. Internal to Quickset."""
+"""Apple GPU kernels, with the arguments of the engine's reference ops. Internal to Quickset."""
+
+from .attention import attention, attention_fits
+from .recurrent import convolve, convolve_fits, fold, fold_fits, recur, recur_fits
+
+__all__ = [
+    "attention",
+    "attention_fits",
+    "convolve",
+    "convolve_fits",
+    "fold",
+    "fold_fits",
+    "recur",
+    "recur_fits",
+]

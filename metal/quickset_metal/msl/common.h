@@ -1,0 +1,65 @@
+// Comes before every kernel. A .metal file here is a function body: its launcher names the
+// template values and the buffers, and MLX writes the signature.
+
+// An array stays in registers only if every index into it is known when it is compiled.
+#define UNROLL _Pragma("clang loop unroll(full)")
+
+// Below any real score, yet finite, so that the difference of two is never NaN.
+#define NO_SCORE (-1e30f)
+
+// A lane's WIDTH elements of a vector of SIZE, with zeros beyond its end.
+template <int WIDTH, int SIZE, typename T>
+inline void read_share(thread float* share, const device T* source, int lane) {
+  UNROLL
+  for (int i = 0; i < WIDTH; i++) {
+    const int at = lane * WIDTH + i;
+    share[i] = (SIZE % 32 == 0 || at < SIZE) ? static_cast<float>(source[at]) : 0.0f;
+  }
+}
+
+// Four elements from `at`, a multiple of 4, or zeros beyond the end of a vector of SIZE.
+template <int SIZE, typename T>
+inline float4 read_four(const device T* source, int at) {
+  if (SIZE % 32 != 0 && at >= SIZE) {
+    return float4(0.0f);
+  }
+  return float4(*reinterpret_cast<const device metal::vec<T, 4>*>(source + at));
+}
+
+// A SIMD-group holds an 8x8 matrix as two neighbours of one row in each lane. This is where they
+// lie. MLX's own matmul depends on the same layout.
+inline int tile_row(int lane) {
+  return ((lane >> 2) & 4) | ((lane >> 1) & 3);
+}
+
+inline int tile_column(int lane) {
+  return ((lane >> 1) & 4) | ((lane << 1) & 2);
+}
+
+// The four lanes of a row differ in bits 0 and 3.
+inline float row_max(float x) {
+  const float pair = metal::max(x, metal::simd_shuffle_xor(x, ushort(1)));
+  return metal::max(pair, metal::simd_shuffle_xor(pair, ushort(8)));
+}
+
+inline float row_sum(float x) {
+  const float pair = x + metal::simd_shuffle_xor(x, ushort(1));
+  return pair + metal::simd_shuffle_xor(pair, ushort(8));
+}
+
+inline metal::simdgroup_float8x8 as_tile(float2 mine) {
+  metal::simdgroup_float8x8 tile;
+  reinterpret_cast<thread float2&>(tile.thread_elements()) = mine;
+  return tile;
+}
+
+// This lane's part of a b + c. All lanes must call it together.
+inline float2 multiply_add(float2 a, float2 b, float2 c) {
+  metal::simdgroup_float8x8 left = as_tile(a);
+  metal::simdgroup_float8x8 right = as_tile(b);
+  metal::simdgroup_float8x8 addend = as_tile(c);
+  metal::simdgroup_float8x8 result;
+  simdgroup_multiply_accumulate(result, left, right, addend);
+  return reinterpret_cast<thread float2&>(result.thread_elements());
+}
+

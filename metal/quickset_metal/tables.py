@@ -1,0 +1,76 @@
+"""A tree's shape as the kernels read it. All layers of a pass share each table."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Protocol
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from .launch import MIN_SIZE
+
+SLOTS = 6  # states that the recurrence can set aside
+MAX_NODES = 2 ** (SLOTS + 2) - 2  # the smallest tree that needs another slot has one node more
+KEPT = 64  # tables of each kind: one for every sequence of the largest batch
+
+
+class Tree(Protocol):
+    @property
+    def parents(self) -> tuple[int, ...]: ...
+    @property
+    def depths(self) -> list[int]: ...
+    @property
+    def ancestors(self) -> NDArray[np.bool_]: ...
+    def __hash__(self) -> int: ...
+
+
+class Layout(Protocol):
+    @property
+    def tree(self) -> Tree: ...
+    @property
+    def start(self) -> int: ...
+    @property
+    def nodes(self) -> int: ...
+
+
+@lru_cache(KEPT)
+def parent_table(parents: tuple[int, ...]) -> mx.array:
+    return _table(parents)
+
+
+@lru_cache(KEPT)
+def gap_table(tree: Tree, start: int) -> mx.array:
+    """[rows, nodes]: how many positions each node lies before a row, or -1 if off its path."""
+    depths = np.array(tree.depths)
+    return _table(np.where(tree.ancestors[start:], depths[start:, None] - depths, -1))
+
+
+@lru_cache(KEPT)
+def visit_table(parents: tuple[int, ...]) -> mx.array:
+    """[nodes, 3] in depth-first order: a node, the slot that holds its parent's state, and the
+    slot for its own. -1 stands for the state in hand, and for a state that need not be kept.
+
+    A fork holds a slot until its last child begins. The largest child goes last, so each further
+    slot in use at least halves the subtree that is being visited.
+    """
+    sizes = [1] * len(parents)
+    children: list[list[int]] = [[] for _ in parents]
+    for node in range(len(parents) - 1, 0, -1):
+        sizes[parents[node]] += sizes[node]
+        children[parents[node]].append(node)
+    visits, stack = [], [(0, -1, 0)]
+    while stack:
+        node, source, free = stack.pop()
+        largest_first = sorted(children[node], key=sizes.__getitem__, reverse=True)
+        visits.append((node, source, free if largest_first[1:] else -1))
+        for child in largest_first:
+            slot = -1 if child == largest_first[-1] else free
+            stack.append((child, slot, free + (child != largest_first[0])))
+    return _table(visits)
+
+
+def _table(values: Sequence[object] | NDArray[np.int_]) -> mx.array:
+    """Padded on the host, where that costs no launch."""
+    flat = np.asarray(values, np.int32).ravel()
+    return mx.array(np.resize(flat, MIN_SIZE) if flat.size < MIN_SIZE else flat)
