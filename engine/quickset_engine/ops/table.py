@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import mlx.core as mx
 
 from . import reference
+from .trials import Trials
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Ops:
 
     backend: str = "reference"
     fallbacks: dict[str, str] = field(default_factory=dict)  # op -> why its kernel is not in use
+    trials: Trials = field(default_factory=Trials)
 
 
 def on_cpu() -> bool:

@@ -1,0 +1,241 @@
+"""The variants of each Metal kernel, and synthetic arguments to try one on.
+
+A variant is what a model fixes: head counts, dimensions and types. It compiles once. A size is what
+changes from call to call, rounded to one that was timed.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, NamedTuple, Protocol
+
+import mlx.core as mx
+
+import quickset_metal
+
+from ..tree import Tree
+from .checks import TREE
+from .layout import Layout
+from .reference import Pending
+
+Args = tuple[Any, ...]
+
+# Attention is timed at these. A call counts as the next row count up and the next key count down.
+# For one row, or fewer keys, MLX's own kernels leave nothing to gain.
+ROWS = (4, 8, 16, 64)
+KEYS = (1024, 8192)
+
+
+class Size(NamedTuple):
+    rows: int
+    keys: int = 0
+    is_chain: bool = False  # MLX has faster attention for those
+
+    def __str__(self) -> str:
+        rows = f"{self.rows} row{'s' * (self.rows > 1)}{' in a chain' * self.is_chain}"
+        return f"{rows}, {self.keys} keys" if self.keys else rows
+
+
+class Variant(Protocol):
+    def sizes(self) -> list[Size]: ...
+
+    def sample(self, size: Size) -> Args:
+        """Arguments as a pass of that size has them."""
+
+    def corners(self) -> Iterator[Args]:
+        """Small, ragged arguments, which reach every build and branch that the samples do not."""
+
+
+# None for the variant if no kernel serves the shapes, and for the size if none serves this call.
+Match = tuple[Variant | None, Size | None]
+
+
+def normal(dtype: mx.Dtype, *shape: int, seed: int = 0) -> mx.array:
+    """The same numbers at every start."""
+    return mx.random.normal(shape, key=mx.random.key(hash((seed, shape)) % 2**32)).astype(dtype)
+
+
+def branching(rows: int) -> Tree:
+    return Tree(tuple(range(rows)), tuple((row - 1) // 2 for row in range(rows)))
+
+
+def _name(dtype: mx.Dtype) -> str:
+    return str(dtype).rpartition(".")[2]
+
+
+def _row_or_tree(layout: Layout) -> Size:
+    return Size(1 if layout.nodes == 1 else 8)
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    dim: int
+    dtype: mx.Dtype
+    window: int | None = None
+    sinks: mx.Dtype | None = None
+
+    @classmethod
+    def match(
+        cls,
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        layout: Layout,
+        past: int,
+        scale: float,
+        window: int | None,
+        sinks: mx.array | None,
+    ) -> Match:
+        fits = quickset_metal.attention_fits(queries, keys, values, layout)
+        if not fits or (window and window < KEYS[0]):
+            return None, None
+        _, heads, rows, dim = queries.shape
+        sink_type = None if sinks is None else sinks.dtype
+        variant = cls(heads, keys.shape[1], dim, queries.dtype, window, sink_type)
+        seen = min(past, window or past)
+        if rows == 1 or seen < KEYS[0]:
+            return variant, None
+        timed = min(n for n in ROWS if n >= rows), max(n for n in KEYS if n <= seen)
+        return variant, Size(*timed, layout.tree.is_chain)
+
+    def sizes(self) -> list[Size]:
+        keys = [n for n in KEYS if n <= (self.window or n)]
+        return [Size(rows, n, chain) for n, chain, rows in product(keys, (False, True), ROWS)]
+
+    def sample(self, size: Size) -> Args:
+        tree = Tree.chain(range(size.rows)) if size.is_chain else branching(size.rows)
+        return self._args(Layout(tree), size.keys, self.window)
+
+    def corners(self) -> Iterator[Args]:
+        yield self._args(Layout(TREE), 0, self.window)
+        yield self._args(Layout(TREE), 70, self.window)
+        yield self._args(Layout(TREE, 3), 9, 3)
+
+    def _args(self, layout: Layout, past: int, window: int | None) -> Args:
+        slots = past + layout.nodes + 5
+        cache = [normal(self.dtype, 1, self.kv_heads, slots, self.dim, seed=n) for n in (1, 2)]
+        queries = normal(self.dtype, 1, self.heads, layout.rows, self.dim)
+        sinks = None if self.sinks is None else normal(self.sinks, self.heads)
+        return queries, *cache, layout, past, self.dim**-0.5, window, sinks
+
+    def __str__(self) -> str:
+        text = f"{self.heads}/{self.kv_heads} heads of {self.dim}, {_name(self.dtype)}"
+        text += f", window {self.window}" if self.window else ""
+        return text if self.sinks is None else f"{text}, sinks"
+
+
+@dataclass(frozen=True)
+class Convolution:
+    channels: int
+    taps: int
+    dtype: mx.Dtype
+    weight: mx.Dtype
+    bias: mx.Dtype | None = None
+
+    @classmethod
+    def match(
+        cls, x: mx.array, history: mx.array, weight: mx.array, bias: mx.array | None, layout: Layout
+    ) -> Match:
+        if not quickset_metal.convolve_fits(weight) or history.dtype != x.dtype:
+            return None, None
+        channels, taps = weight.shape
+        bias_type = None if bias is None else bias.dtype
+        return cls(channels, taps, x.dtype, weight.dtype, bias_type), _row_or_tree(layout)
+
+    def sizes(self) -> list[Size]:
+        return [Size(1), Size(8)]
+
+    def sample(self, size: Size) -> Args:
+        return self._args(branching(size.rows))
+
+    def corners(self) -> Iterator[Args]:
+        yield self._args(Tree.chain(range(self.taps + 1)))
+
+    def _args(self, tree: Tree) -> Args:
+        x, history = (normal(self.dtype, n, self.channels) for n in (len(tree), self.taps - 1))
+        bias = None if self.bias is None else normal(self.bias, self.channels)
+        return x, history, normal(self.weight, self.channels, self.taps), bias, Layout(tree)
+
+    def __str__(self) -> str:
+        text = f"{self.channels} channels, {self.taps} taps, {_name(self.dtype)}"
+        return text if self.bias is None else f"{text}, bias"
+
+
+@dataclass(frozen=True)
+class Fold:
+    state: tuple[int, ...]  # heads, value_dim, key_dim
+    key_heads: int
+    dtype: mx.Dtype
+
+    @classmethod
+    def match(cls, state: mx.array, pending: Pending) -> Match:
+        k = pending[2]
+        fits = quickset_metal.fold_fits(state)
+        return cls(state.shape, k.shape[1], k.dtype) if fits else None, Size(3)
+
+    def sizes(self) -> list[Size]:
+        return [Size(3)]
+
+    def sample(self, size: Size) -> Args:
+        return self.args(TREE.path(3))
+
+    def corners(self) -> Iterator[Args]:
+        yield self.args([0, *range(2, 11)])  # a long path has a build of its own
+
+    def args(self, path: list[int]) -> Args:
+        k, u, g = self.records(path[-1] + 2)
+        return normal(mx.float32, *self.state), (g, u, k, mx.array(path, mx.int32))
+
+    def records(self, nodes: int, seed: int = 0) -> tuple[mx.array, mx.array, mx.array]:
+        """Keys of about unit length, values, and gates between 0 and 1."""
+        heads, value_dim, key_dim = self.state
+        k = normal(self.dtype, nodes, self.key_heads, key_dim, seed=seed) * key_dim**-0.5
+        g = mx.sigmoid(normal(mx.float32, nodes, heads, seed=seed) + 2)
+        return k, normal(mx.float32, nodes, heads, value_dim, seed=seed), g
+
+    def __str__(self) -> str:
+        heads, value_dim, key_dim = self.state
+        return f"{heads}/{self.key_heads} heads of {value_dim}x{key_dim}, {_name(self.dtype)}"
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    fold: Fold
+    has_beta: bool
+
+    @classmethod
+    def match(
+        cls,
+        state: mx.array,
+        pending: Pending | None,
+        q: mx.array,
+        k: mx.array,
+        v: mx.array,
+        g: mx.array,
+        beta: mx.array | None,
+        layout: Layout,
+    ) -> Match:
+        if not quickset_metal.recur_fits(state, layout) or q.dtype != k.dtype:
+            return None, None
+        return cls(Fold(state.shape, k.shape[1], k.dtype), beta is not None), _row_or_tree(layout)
+
+    def sizes(self) -> list[Size]:
+        return [Size(1), Size(8)]
+
+    def sample(self, size: Size) -> Args:
+        state, pending = self.fold.args(TREE.path(3) if size.rows > 1 else [0])
+        return self._args(state, pending, branching(size.rows))
+
+    def corners(self) -> Iterator[Args]:
+        for state, pending in self.fold.corners():
+            yield self._args(state, pending, TREE)
+            yield self._args(state, None, branching(15))
+
+    def _args(self, state: mx.array, pending: Pending | None, tree: Tree) -> Args:
+        (q, _, beta), (k, v, g) = (self.fold.records(len(tree), seed) for seed in (1, 2))
+        return state, pending, q, k, v, g, beta if self.has_beta else None, Layout(tree)
+
+    def __str__(self) -> str:
+        return f"{'Gated DeltaNet' if self.has_beta else 'Mamba-2'}, {self.fold}"

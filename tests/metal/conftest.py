@@ -1,0 +1,38 @@
+"""These tests run Metal source: on the GPU if there is one, and else through the shim."""
+
+import mlx.core as mx
+import pytest
+from shim import Shim
+
+from quickset_engine import assembly
+from quickset_engine.models import tree_model
+from quickset_engine.ops import trials, variants
+from quickset_engine.ops.metal import metal_ops
+
+
+@pytest.fixture(scope="session")
+def shim(request, tmp_path_factory):
+    if mx.metal.is_available():
+        return None
+    cache = getattr(request.config, "cache", None)
+    return Shim(cache.mkdir("shim") if cache else tmp_path_factory.mktemp("shim"))
+
+
+@pytest.fixture(autouse=True)
+def metal(shim, monkeypatch):
+    if shim:
+        monkeypatch.setattr(mx.fast, "metal_kernel", shim.metal_kernel)
+        shim.reversed = False
+
+
+@pytest.fixture
+def as_on_a_mac(monkeypatch):
+    """An engine takes the Metal ops. Every kernel wins its race, and 8 keys are a long context."""
+    load_ops = assembly.load_ops
+    monkeypatch.setattr(
+        assembly, "load_ops", lambda *args: metal_ops() if args[0] == "auto" else load_ops(*args)
+    )
+    monkeypatch.setattr(tree_model, "on_cpu", lambda: False)
+    monkeypatch.setattr(trials, "race", lambda *_: trials.Timing(1.0, 2.0))
+    monkeypatch.setattr(variants, "KEYS", (8,))
+    mx.disable_compile()
