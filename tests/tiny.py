@@ -120,7 +120,7 @@ def random_weight(name, shape, rng):
 
 
 def write_model(
-    folder, family="llama", *, dtype="float32", seed=0, noise=0.0, bits=None, **changes
+    folder, family="llama", *, dtype="float32", seed=0, noise=0.0, bits=None, group=32, **changes
 ):
     """`noise` disturbs the weights, which makes a drafter that is right only some of the time."""
     folder = Path(folder)
@@ -135,7 +135,7 @@ def write_model(
         weights[name] = mx.array(ours + noise * (theirs - ours)).astype(getattr(mx, dtype))
     if bits:
         model.load_weights(list(weights.items()))
-        model, config = quantize_model(model, config, 32, bits)
+        model, config = quantize_model(model, config, group, bits)
         weights = dict(tree_flatten(model.parameters()))
     (folder / "config.json").write_text(json.dumps(config))
     mx.save_safetensors(str(folder / "model.safetensors"), weights)

@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 class Parts:
     def __init__(self, model: str, options: Options) -> None:
         self.checkpoint = checkpoint = Checkpoint(model)
+        if options.quantize:
+            checkpoint.quantize(options.quantize)
         if (context := options.context or checkpoint.context) > checkpoint.context:
             raise LoadError(f"the context of {model} is {checkpoint.context}, not {context}")
         self.tokenizer = checkpoint.tokenizer
@@ -79,7 +81,7 @@ class Parts:
         checkpoint = self.checkpoint
         setup = {
             "model": str(checkpoint.folder.resolve()),
-            "weights": f"{checkpoint.weight_bytes} bytes, {checkpoint.config.get('quantization')}",
+            "weights": f"{checkpoint.weight_bytes} bytes, {checkpoint.bits} bits",
             "drafter": self.info.drafter + (" as a chain" if options.chain else ""),
             "kernels": " without ".join([self.info.kernels, *self.info.fallbacks]),
             "machine": machine.describe(),

@@ -1,5 +1,6 @@
 """The engine: advances its sequences one step at a time."""
 
+import copy
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ from .grammar import Vocabulary
 from .logprobs import Logprob, measure
 from .models import Segment
 from .options import Options
+from .planner import Planner
 from .request import Request, Stats, Update, ms_since
 from .scheduler import Scheduler
 from .seq import Seq
@@ -112,6 +114,15 @@ class Engine:
     def save(self) -> None:
         """Keep what the budget has learned for the next start."""
         self._parts.save_budget()
+
+    def _planned_by(self, planner: Planner) -> "Engine":
+        """An engine on the same weights, with no sequences and no prefixes of its own yet."""
+        twin, parts = copy.copy(self), self._parts
+        twin._planner = planner
+        twin._scheduler = Scheduler(
+            self.options.max_batch, parts.memory, planner.settle, parts.boundaries
+        )
+        return twin
 
     def _round(self, seqs: Sequence[Seq]) -> Updates:
         """Commit the pending path, propose, verify, accept."""

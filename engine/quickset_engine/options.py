@@ -21,6 +21,7 @@ class Options:
     drafter: str = "auto"
     rows: int | None = None  # None lets the budget choose
     chain: bool = False
+    quantize: int | None = None  # bits
     kernels: Literal["auto", "reference"] = "auto"
     context: int | None = None  # None takes the model's own
     max_batch: int = 4
@@ -32,6 +33,8 @@ class Options:
         for name, value in ("rows", self.rows), ("max_batch", self.max_batch):
             if value is not None and not 1 <= value <= MAX_ROWS:
                 raise LoadError(f"{name} must be between 1 and {MAX_ROWS}, not {value}")
+        if self.quantize not in (None, 4, 8):
+            raise LoadError(f"quantize must be 4 or 8, not {self.quantize}")
         if self.kernels not in ("auto", "reference"):
             raise LoadError(f"kernels must be auto or reference, not {self.kernels}")
         if self.memory is not None and self.memory <= 0:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from ..errors import LoadError, one_line
 log = logging.getLogger(__name__)
 
 FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
+GROUP_SIZE = 64
 DEFAULT_CONTEXT = 32768  # for configs that state none
 
 
@@ -30,6 +31,7 @@ class Checkpoint:
         with self.reading("config.json"):
             self.config: dict[str, Any] = utils.load_config(self.folder)
             self.text_config: dict[str, Any] = self.config.get("text_config") or self.config
+        self._quantize_to: int | None = None
 
     @property
     def context(self) -> int:
@@ -41,8 +43,23 @@ class Checkpoint:
         return int(self.text_config.get("vocab_size") or len(self.tokenizer))
 
     @property
+    def bits(self) -> int | None:
+        """Per weight, if they are quantised or will be."""
+        stored = self.config.get("quantization") or self.config.get("quantization_config")
+        return stored.get("bits", 4) if stored else self._quantize_to
+
+    @property
     def weight_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
+        """At least so many, once loaded."""
+        stored = sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
+        return stored * self._quantize_to // 32 if self._quantize_to else stored
+
+    def quantize(self, bits: int) -> None:
+        """Have the weights quantised as they are read, as `mlx_lm.convert` would store them."""
+        if self.bits is None:
+            self._quantize_to = bits
+        elif self.bits != bits:
+            raise LoadError(f"{self.name} is quantised to {self.bits} bits already, not {bits}")
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -51,7 +68,12 @@ class Checkpoint:
             return utils.load_tokenizer(self.folder, options, self.config.get("eos_token_id"))
 
     def lazy_model(self) -> Any:
-        return utils.load_model(self.folder, lazy=True)[0]
+        model, config = utils.load_model(self.folder, lazy=True)
+        if self._quantize_to:
+            log.info("Quantising %s to %d bits", self.name, self._quantize_to)
+            with redirect_stdout(None):
+                utils.quantize_model(model, config, GROUP_SIZE, self._quantize_to)
+        return model
 
     @contextmanager
     def reading(self, what: str) -> Iterator[None]:

@@ -8,13 +8,15 @@ from typing import Annotated
 
 import typer
 
-from quickset_engine import LoadError
+from quickset_engine import LoadError, RequestError
 from quickset_engine import Options as Options
 from quickset_engine.budget import MAX_ROWS as MAX_ROWS
 from quickset_engine.catalog import DEFAULT_MODEL as DEFAULT_MODEL
 from quickset_engine.options import default_home as default_home
 
 from .. import serving
+from ..bench.prompts import BenchError
+from .bench import bench
 from .serve import serve
 
 app = typer.Typer(
@@ -24,6 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(serve)
+app.command()(bench)
 
 
 def _print_version(wanted: bool) -> None:
@@ -48,5 +51,5 @@ def main() -> None:
         logging.getLogger(package).setLevel(logging.INFO)
     try:
         app()
-    except (LoadError, serving.StartError) as error:
+    except (LoadError, RequestError, BenchError, serving.StartError) as error:
         sys.exit(f"quickset: {error}")

@@ -44,7 +44,9 @@ def parse_origin(text: str) -> str:
     return text
 
 
-Model = Annotated[str, option("model", "The model to serve.", metavar="REPO|FOLDER")]
+Model = Annotated[
+    str, option("model", "A Hugging Face repository or a folder.", metavar="REPO|FOLDER")
+]
 Drafter = Annotated[
     str,
     option(
@@ -58,6 +60,9 @@ Rows = Annotated[
     str, option("rows", "Rows per tree. auto lets the measured budget choose.", metavar="auto|N")
 ]
 Chain = Annotated[bool, option("chain", "Draft only the best child of each node.")]
+Quantize = Annotated[
+    int | None, option("quantize", "Quantise the weights while loading them.", metavar="4|8")
+]
 KernelChoice = Annotated[Kernels, option("kernels", "reference uses plain MLX ops only.")]
 Context = Annotated[
     int | None,

@@ -1,0 +1,133 @@
+"""A race's figures: as plain values, as tables, and as a chart."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from html import escape
+from statistics import geometric_mean, median
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from .runners import Lap, Runner
+
+Json = dict[str, Any]
+
+ROWS = {
+    "tokens_per_s": ("tokens/s", ".1f"),
+    "ratio": ("  against off", ".2f"),
+    "slowest": ("  slowest reply", ".1f"),
+    "fastest": ("  fastest reply", ".1f"),
+    "first_token_s": ("first token, s", ".2f"),
+    "total_s": ("total time, s", ".1f"),
+    "throughput": ("all tokens / total time", ".1f"),
+    "tokens_per_round": ("tokens per round", ".2f"),
+    "expected_per_round": ("  expected", ".2f"),
+    "rows": ("rows per round", ".1f"),
+    "draft_ms": ("draft, ms per round", ".1f"),
+    "verify_ms": ("verify, ms per round", ".1f"),
+    "peak_gb": ("peak of MLX's memory, GB", ".2f"),
+}
+COLOURS = "#8a8f98", "#d99a2b", "#2e8b57", "#3b76c4", "#a653b5", "#c9504a"
+
+
+def summarise(runner: Runner, baseline: Runner) -> Json:
+    laps = runner.laps
+    speeds = [lap.tokens_per_s for lap in laps]
+    kinds = dict.fromkeys(lap.task.prompt.kind for lap in laps)
+    summary = {
+        "name": runner.name,
+        "tokens_per_s": _speed(laps),
+        "ratio": _speed(laps) / _speed(baseline.laps),
+        "slowest": min(speeds),
+        "fastest": max(speeds),
+        "first_token_s": median(lap.timings.ttft_ms for lap in laps) / 1e3,
+        "total_s": runner.seconds,
+        "throughput": sum(lap.count for lap in laps) / runner.seconds,
+        "kinds": {k: _speed([lap for lap in laps if lap.task.prompt.kind == k]) for k in kinds},
+    }
+    if rounds := sum(lap.timings.rounds for lap in laps):
+        summary |= {
+            "tokens_per_round": sum(lap.count - 1 for lap in laps) / rounds,
+            "expected_per_round": runner.expected_tokens / rounds,
+            "rows": sum(lap.timings.mean_rows * lap.timings.rounds for lap in laps) / rounds,
+            "draft_ms": sum(lap.timings.draft_ms for lap in laps) / rounds,
+            "verify_ms": sum(lap.timings.verify_ms for lap in laps) / rounds,
+            "peak_gb": runner.peak_bytes / 1e9,
+        }
+    return summary | {"replies": [_details(lap) for lap in laps]}
+
+
+def _speed(laps: Sequence[Lap]) -> float:
+    return geometric_mean(lap.tokens_per_s for lap in laps)
+
+
+def _details(lap: Lap) -> Json:
+    sizes = {"prompt_tokens": len(lap.task.tokens), "tokens": lap.count}
+    return (
+        {"kind": lap.task.prompt.kind, "tokens_per_s": lap.tokens_per_s}
+        | sizes
+        | asdict(lap.timings)
+    )
+
+
+def show(report: Json) -> None:
+    console, modes = Console(markup=False, highlight=False, emoji=False), report["modes"]
+    for name, value in report["setup"].items():
+        console.print(f"{name}: {value}", soft_wrap=True)
+    table = Table("", box=box.SIMPLE_HEAD)
+    for mode in modes:
+        table.add_column(Text(mode["name"]), justify="right")
+    for key, (label, style) in ROWS.items():
+        table.add_row(label, *(format(mode[key], style) if key in mode else "" for mode in modes))
+    for kind in modes[0]["kinds"]:
+        table.add_row(f"tokens/s, {_printable(kind)}", *(f"{m['kinds'][kind]:.1f}" for m in modes))
+    console.print(table)
+    for line in _verdict(report["audit"]):
+        console.print(line, soft_wrap=True)
+
+
+def _verdict(audit: Json) -> list[str]:
+    if (difference := audit["largest_logit_difference"]) is None:
+        return ["Nothing to audit: this model or drafter setting does not speculate."]
+    lines = [f"Largest logit difference between one-row and tree passes: {difference:.3g}"]
+    for d in audit["divergences"]:
+        cause = "a near-tie" if d["margin"] <= 4 * difference and difference else "please report it"
+        lines.append(
+            f"{d['mode']}, prompt {d['prompt'] + 1}: differs from plain decoding at token"
+            f" {d['position']}, where the two best were {d['margin']:.3g} apart: {cause}"
+        )
+    return lines + ["All modes wrote the same tokens."] * audit["tokens_equal"]
+
+
+def chart(report: Json) -> str:
+    """Tokens/s by kind of prompt, as bars in an SVG."""
+    modes = report["modes"]
+    groups = [("all", [mode["tokens_per_s"] for mode in modes])]
+    groups += [(kind, [mode["kinds"][kind] for mode in modes]) for kind in modes[0]["kinds"]]
+    scale = 440 / max(speed for _, speeds in groups for speed in speeds)
+    parts, y = [_text(16, 26, f"Tokens/s, {report['setup']['model']}", 'font-weight="bold"')], 44
+    for kind, speeds in groups:
+        parts.append(_text(96, y + 13, kind, 'text-anchor="end"'))
+        for index, (mode, speed) in enumerate(zip(modes, speeds, strict=True)):
+            width, colour = speed * scale, COLOURS[index % len(COLOURS)]
+            parts.append(f'<rect x="104" y="{y}" width="{width:.0f}" height="16" fill="{colour}"/>')
+            parts.append(_text(round(width) + 110, y + 13, f"{speed:.1f} {mode['name']}"))
+            y += 18
+        y += 12
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{y}" font-size="13"'
+        ' font-family="sans-serif">\n<rect width="100%" height="100%" fill="white"/>\n'
+        + "\n".join(parts)
+        + "\n</svg>\n"
+    )
+
+
+def _text(x: int, y: int, text: str, style: str = "") -> str:
+    return f'<text x="{x}" y="{y}" {style}>{escape(_printable(text))}</text>'
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else "?" for c in text)
