@@ -1,5 +1,7 @@
 """These tests run Metal source: on the GPU if there is one, and else through the shim."""
 
+import os
+
 import mlx.core as mx
 import pytest
 from shim import Shim
@@ -8,6 +10,8 @@ from quickset_engine import assembly
 from quickset_engine.models import tree_model
 from quickset_engine.ops import trials, variants
 from quickset_engine.ops.metal import metal_ops
+
+os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or the references are not exact on every GPU
 
 
 @pytest.fixture(scope="session")
@@ -23,6 +27,7 @@ def metal(shim, monkeypatch):
     if shim:
         monkeypatch.setattr(mx.fast, "metal_kernel", shim.metal_kernel)
         shim.reversed = False
+        mx.disable_compile()  # on the CPU it takes seconds
 
 
 @pytest.fixture
@@ -35,4 +40,3 @@ def as_on_a_mac(monkeypatch):
     monkeypatch.setattr(tree_model, "on_cpu", lambda: False)
     monkeypatch.setattr(trials, "race", lambda *_: trials.Timing(1.0, 2.0))
     monkeypatch.setattr(variants, "KEYS", (8,))
-    mx.disable_compile()

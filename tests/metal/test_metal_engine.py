@@ -9,10 +9,10 @@ import pytest
 import quickset_metal
 import tiny
 from helpers import run
-from quickset_engine import Options
-from quickset_engine.ops import Layout, checks, reference, trials
+from quickset_engine import Options, assembly, diagnostics
+from quickset_engine.ops import Layout, checks, reference, survey, trials
 from quickset_engine.ops.metal import MATCHERS, metal_ops
-from quickset_engine.ops.trials import race
+from quickset_engine.ops.trials import race, run_trial
 from quickset_engine.ops.variants import Attention, Convolution, Fold, Recurrence, Size, branching
 from quickset_metal import launch
 from quickset_server.config import Config
@@ -20,6 +20,7 @@ from servers import server_thread
 
 pytestmark = pytest.mark.usefixtures("as_on_a_mac")
 
+BF16 = mx.bfloat16
 PROMPT = list(range(40, 60))
 ATTENTION = Attention(4, 2, 16, mx.float32)
 
@@ -90,6 +91,40 @@ def test_a_wrong_kernel_falls_back(make_engine, checkpoint, launches, edit_kerne
     assert reply(engine)[0] == plain_tokens(make_engine, model)
     assert launches["convolve"]
     assert not launches["recur"]
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [
+        ("attend_span.metal", "gap >= 0 &&", "slot + i < end &&"),
+        ("attend_span.metal", "gap < window", "gap <= window"),
+        ("merge_spans.metal", "sinks[query / rows]", "sinks[0]"),
+        ("convolve.metal", "ancestor = parents[ancestor]", "ancestor--"),
+        ("recur.metal", "path[taken]", "taken"),
+    ],
+)
+def test_the_trial_notices(edit_kernel, file, old, new):
+    edit_kernel(file, old, new)
+    name, variant = {
+        "convolve.metal": ("convolve", Convolution(16, 4, BF16, BF16)),
+        "recur.metal": ("fold", Fold((2, 4, 32), 1, BF16)),
+    }.get(file, ("attention", Attention(4, 2, 16, BF16, sinks=BF16)))
+    trial = run_trial(name, variant, getattr(quickset_metal, name), getattr(reference, name))
+    assert "differs" in trial.failure
+
+
+def test_doctor_shows_each_variant_and_where_it_loses(checkpoint, home, monkeypatch):
+    monkeypatch.setattr(diagnostics, "load_ops", assembly.load_ops)
+    monkeypatch.setattr(diagnostics, "ROW_COUNTS", (1,))
+    monkeypatch.setattr(survey, "METAL_VARIANTS", [("fold", Fold((2, 4, 32), 1, BF16))])
+    monkeypatch.setattr(trials, "race", lambda _, __, args: trials.Timing(len(args), 3.0))
+    sections = diagnostics.examine(checkpoint("qwen3_5"), Options(home=home))
+    lines = [line for section in sections for line in section.lines]
+    report = "\n".join(" ".join(line.text.split()) for line in lines)
+    assert "fold (2/1 heads of 4x32, bfloat16): ok\n3 rows 2.000 ms, reference 3.000 ms\n" in report
+    assert "recur (Gated DeltaNet, 4/2 heads of 16x32, float32): ok" in report
+    assert "8 rows 8.000 ms, reference 3.000 ms; slower, so not used" in report
+    assert not any(line.is_fault for line in lines)
 
 
 def test_a_kernel_that_does_not_compile_shows_in_health(checkpoint, home, edit_kernel):

@@ -19,7 +19,6 @@ shim_only = pytest.mark.skipif(mx.metal.is_available(), reason="a GPU does not r
 @pytest.fixture
 def stock_kernels(monkeypatch):
     """mlx-lm's kernels and launchers, unedited. It defines them only where it finds Metal."""
-    mx.disable_compile()
     monkeypatch.setattr(mx.metal, "is_available", lambda: True)
     for module, name, make in [
         (gated_delta, "_gated_delta_kernel", gated_delta._make_gated_delta_kernel),
@@ -78,7 +77,7 @@ def run(body):
 
 
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
-MIRROR = "threadgroup float all[64]; all[i] = x[i]; {} y[i] = all[63 - i];"
+MIRROR = "threadgroup float seen[64]; seen[i] = x[i]; {} y[i] = seen[63 - i];"
 
 
 def test_a_barrier_waits_for_the_whole_threadgroup():
@@ -100,11 +99,11 @@ def test_a_missing_barrier_shows_in_either_order(shim, reverse):
         ("y[i] = (*reinterpret_cast<const device float4*>(x + 1))[0];", "misaligned"),
         ("if (i > 0) y[i] = simd_sum(x[i]);", "not all lanes"),
         (f"if (i < 32) {BARRIER}", "not all threads"),
-        ("threadgroup float all[8193];", "over 32 KB"),
+        ("threadgroup float seen[8193];", "over 32 KB"),
         ("bfloat16_t b = x[i];", "error: conversion"),
         ("y[i] = max(x[i], 0);", "error: no matching"),
         ("const constant float* p = x;", "error: conversion"),
-        ("float all[i + 1];", "variable length array"),
+        ("float seen[i + 1];", "variable length array"),
         ("double d = x[i];", "Metal would refuse a type"),
     ],
 )
@@ -123,8 +122,8 @@ def test_faults_that_a_gpu_hides_or_metal_refuses_are_errors(body, complaint):
         ("void f() { auto g = [&](int i) { return i; }; }", "lambda"),
         ("void f() { static int calls = 0; }", "static"),
         ("void f() { float half = 0.5f; }", "reserved"),
-        ("[[kernel]] void f() { threadgroup float all[2] = {0}; }", "initialised"),
-        ("void f() { threadgroup float all[2]; }", "outside the kernel"),
+        ("[[kernel]] void f() { threadgroup float seen[2] = {0}; }", "initialised"),
+        ("void f() { threadgroup float seen[2]; }", "outside the kernel"),
         ("void f(const float* x) {}", "no address space"),
         ("void f() { a = reinterpret_cast<float2&>(b); }", "no address space"),
         ("const int width = 4;", "global"),

@@ -17,6 +17,7 @@ from quickset_engine.options import default_home as default_home
 from .. import serving
 from ..bench.prompts import BenchError
 from .bench import bench
+from .doctor import doctor
 from .serve import serve
 
 app = typer.Typer(
@@ -27,6 +28,7 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(bench)
+app.command()(doctor)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,40 @@
+# The Metal tests on a real GPU. On Linux, .ci/run runs the same tests through the shim.
+name: macOS
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  metal:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-15, macos-26] # each has its own version of the Metal language
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - name: Install, and require a GPU
+        run: |
+          ./dev --version
+          .venv/bin/python -c 'import mlx.core as mx; assert mx.metal.is_available(), "no GPU"'
+      - name: Test
+        run: ./dev test tests/metal tests/test_doctor.py tests/test_tree_pass.py
+      - name: Check and time the kernels at real sizes
+        if: ${{ !cancelled() }}
+        run: ./dev doctor

@@ -1,0 +1,48 @@
+"""`quickset doctor`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quickset_engine import Options
+from quickset_engine.diagnostics import examine
+from quickset_engine.options import default_home
+
+from . import options as flags
+
+Model = Annotated[str | None, flags.option("model", "A model to check too.", metavar="REPO|FOLDER")]
+
+
+def doctor(
+    model: Model = None,
+    kernels: flags.KernelChoice = flags.Kernels.auto,
+    memory: flags.Memory = None,
+    no_wire: flags.NoWire = False,
+    home: flags.Home = None,
+) -> None:
+    """Check this machine's kernels, and print a report to paste into a bug."""
+    options = Options(
+        kernels=kernels.value,
+        memory=memory,
+        wire=not no_wire,
+        home=home.expanduser() if home else default_home(),
+    )
+    faults = 0
+    for title, lines in examine(model, options):
+        typer.echo(title)
+        for text, is_fault in lines:
+            faults += is_fault
+            typer.echo(f"  {'FAILED ' * is_fault}{_fit_to_paste(text)}")
+        typer.echo()
+    if model is None:
+        typer.echo("No model was checked; name one with --model.")
+    typer.echo(f"{faults} check{'s' * (faults > 1)} failed." if faults else "All checks passed.")
+    raise typer.Exit(1 if faults else 0)
+
+
+def _fit_to_paste(text: str) -> str:
+    """One printable line, without the user's home folder."""
+    text = re.sub(rf"(?<![\w/.-]){re.escape(str(Path.home()))}/", "~/", text)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
