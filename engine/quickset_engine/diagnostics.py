@@ -96,7 +96,7 @@ def _load(model: str, options: Options, keep: Callable[[Parts], None]) -> Iterat
     yield Line(f"name: {model}")
     keep(parts := Parts(model, replace(options, drafter="none")))
     config = parts.checkpoint.config
-    bits = (config.get("quantization") or {}).get("bits")
+    bits = (config.get("quantization") or {}).get("bits") or options.quantize
     yield Line(f"family: {config['model_type']}{f', {bits} bits' if bits else ''}")
     yield Line(f"weights: {size_text(parts.checkpoint.weight_bytes)}")
     yield Line(f"context: {parts.info.context} tokens, of which {parts.info.capacity} fit")

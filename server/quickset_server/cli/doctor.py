@@ -17,6 +17,7 @@ Model = Annotated[str | None, flags.option("model", "A model to check too.", met
 
 def doctor(
     model: Model = None,
+    quantize: flags.Quantize = None,
     kernels: flags.KernelChoice = flags.Kernels.auto,
     memory: flags.Memory = None,
     no_wire: flags.NoWire = False,
@@ -24,6 +25,7 @@ def doctor(
 ) -> None:
     """Check this machine's kernels, and print a report to paste into a bug."""
     options = Options(
+        quantize=quantize,
         kernels=kernels.value,
         memory=memory,
         wire=not no_wire,
