@@ -95,10 +95,9 @@ def _trial_lines(trial: Trial, can_lose: bool) -> Iterator[Line]:
 def _load(model: str, options: Options, keep: Callable[[Parts], None]) -> Iterator[Line]:
     yield Line(f"name: {model}")
     keep(parts := Parts(model, replace(options, drafter="none")))
-    config = parts.checkpoint.config
-    bits = (config.get("quantization") or {}).get("bits") or options.quantize
+    config, bits = parts.checkpoint.config, parts.checkpoint.bits
     yield Line(f"family: {config['model_type']}{f', {bits} bits' if bits else ''}")
-    yield Line(f"weights: {size_text(parts.checkpoint.weight_bytes)}")
+    yield Line(f"weights: {size_text(parts.memory.weights)} in memory")
     yield Line(f"context: {parts.info.context} tokens, of which {parts.info.capacity} fit")
     for trial in parts.ops.trials.done.values():
         yield from _trial_lines(trial, can_lose=True)
