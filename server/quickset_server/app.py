@@ -11,10 +11,11 @@ from quickset_engine import RequestError
 
 from .access import protect
 from .config import Config
+from .conversation import Json
 from .errors import ApiError, refuse
 from .openai.chat import ChatCompletions
-from .prompts import Prompter
-from .replies import Json
+from .openai.completions import Completions
+from .service import Service
 from .worker import Worker
 
 
@@ -25,7 +26,7 @@ def create_app(worker: Worker, config: Config) -> FastAPI:
     protect(app, config)
     app.state.metrics = worker.metrics
     info = worker.info
-    prompter = Prompter(worker.tokenizer, info.context)
+    service = Service(worker)
     card = {
         "id": info.name,
         "object": "model",
@@ -39,8 +40,9 @@ def create_app(worker: Worker, config: Config) -> FastAPI:
 
     generating = [Depends(has_room)]
     app.post("/v1/chat/completions", dependencies=generating)(
-        ChatCompletions(worker, prompter, config).create
+        ChatCompletions(service, config).create
     )
+    app.post("/v1/completions", dependencies=generating)(Completions(service, config).create)
 
     @app.get("/v1/models")
     async def list_models() -> Json:

@@ -1,8 +1,8 @@
 """Reads a request's JSON body, whatever content type the client declared."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails, from_json
 from starlette.requests import ClientDisconnect, Request
 
@@ -15,6 +15,14 @@ class Schema(BaseModel):
     """Strict about types. Unknown fields are kept, so that the log can name them."""
 
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        """Null asks for the default."""
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if value is not None}
 
 
 Body = TypeVar("Body", bound=Schema)
@@ -30,8 +38,7 @@ async def read_body(request: Request, schema: type[Body]) -> Body:
     if not isinstance(fields, dict):
         raise ApiError(400, "the body must be a JSON object")
     try:
-        # Null asks for the default.
-        return schema.model_validate({k: v for k, v in fields.items() if v is not None})
+        return schema.model_validate(fields)
     except ValidationError as error:
         raise _explain(error.errors()[0]) from error
 

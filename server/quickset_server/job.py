@@ -1,29 +1,28 @@
-"""One request on its way through the engine thread."""
+"""One choice of a request, on its way through the engine thread."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from quickset_engine import Request, Update
 
-from .errors import ApiError
-
 log = logging.getLogger(__name__)
+
+# The engine never waits for a reader. The replies' length limits what can pile up here.
+Mailbox = asyncio.Queue[tuple["Job", Update]]
 
 
 class Job:
-    """Made and read on the event loop. The engine thread only delivers."""
+    """Made on the event loop. The engine thread only delivers."""
 
-    def __init__(self, name: str, request: Request, note: str = "") -> None:
+    def __init__(self, name: str, request: Request, mailbox: Mailbox, note: str = "") -> None:
         self.name = name
         self.request = request
         self.completion_tokens = 0
         self.abandoned = False
         self._note = note
         self._loop = asyncio.get_running_loop()
-        # The engine never waits for a reader. The reply's length limits what can pile up here.
-        self._updates: asyncio.Queue[Update] = asyncio.Queue()
+        self._mailbox = mailbox
 
     def abandon(self) -> None:
         """Nobody is listening any more."""
@@ -34,16 +33,7 @@ class Job:
         if update.finish_reason:
             self._log(update)
         with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._updates.put_nowait, update)
-
-    async def updates(self) -> AsyncIterator[Update]:
-        while True:
-            update = await self._updates.get()
-            if update.finish_reason in ("abort", "error"):
-                raise ApiError(500, "the engine failed on this request; see the server's log")
-            yield update
-            if update.finish_reason:
-                return
+            self._loop.call_soon_threadsafe(self._mailbox.put_nowait, (self, update))
 
     def _log(self, update: Update) -> None:
         t = update.timings

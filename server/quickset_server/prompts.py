@@ -1,9 +1,19 @@
-"""From a conversation to the prompt's tokens, through the model's chat template."""
+"""From a conversation or a text to the prompt's tokens."""
 
+from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from quickset_engine import RequestError
 from quickset_engine.errors import one_line
+
+from .conversation import Json, message
+from .dialects import Dialect
+
+# These would be arguments of the renderer, not variables of the template.
+RESERVED = {"self", "conversation", "conversations", "messages", "tools", "chat_template"}
+RESERVED |= {"add_generation_prompt", "continue_final_message", "tokenize", "tokenizer_kwargs"}
+RESERVED |= {"padding", "truncation", "max_length"}
 
 
 class Prompter:
@@ -12,22 +22,46 @@ class Prompter:
         self._context = context
         self._max_characters = context * max(map(len, tokenizer.get_vocab()))
 
-    def chat(self, messages: list[dict[str, Any]]) -> list[int]:
+    def chat(self, dialect: Dialect) -> list[int]:
         if not self._tokenizer.has_chat_template:
-            raise RequestError("this model has no chat template; serve an instruct model", "model")
+            raise RequestError(
+                "this model has no chat template; use /v1/completions, or serve an instruct model",
+                "model",
+            )
+        for name in dialect.chat.template_options:
+            if name in RESERVED or name.startswith("return_"):
+                raise RequestError(
+                    f"chat_template_kwargs cannot set {name:.50}", "chat_template_kwargs"
+                )
+        options = {**dialect.template_options(), **dialect.chat.template_options}
+        messages = _with_one_system(dialect.messages())
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
+                messages, add_generation_prompt=True, tokenize=False, **options
             )
         except Exception as error:  # a template is a program, and raises what it likes
             raise RequestError(
                 f"the model's chat template refuses these messages: {one_line(error)}", "messages"
             ) from error
+        return self.encode(dialect.finish_prompt(text), "messages")
+
+    def encode(self, text: str, param: str, add_special: bool = False) -> list[int]:
         if len(text) > self._max_characters:  # not worth the time that tokenising would take
             raise RequestError(
-                f"the prompt has {len(text)} characters, far more than fit the context of"
+                f"{param}: {len(text)} characters are far more than fit the context of"
                 f" {self._context} tokens",
-                "messages",
+                param,
                 "context_length_exceeded",
             )
-        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special, verbose=False))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+
+def _with_one_system(messages: Sequence[Json]) -> list[Json]:
+    """Many templates drop or refuse a second system message."""
+    opening = [turn["content"] for turn in takewhile(lambda m: m["role"] == "system", messages)]
+    if len(opening) < 2:
+        return list(messages)
+    return [message("system", "\n\n".join(opening)), *messages[len(opening) :]]

@@ -1,4 +1,4 @@
-"""Sends a job's reply, streamed or whole, and abandons the job if the client leaves."""
+"""Sends a reply, streamed or whole, and abandons its work if the client leaves."""
 
 import asyncio
 import json
@@ -13,9 +13,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from .config import Config
-from .job import Job
-
-Json = dict[str, Any]
+from .conversation import Json
+from .generation import Generation
 
 
 def event(payload: Json) -> str:
@@ -24,7 +23,7 @@ def event(payload: Json) -> str:
 
 
 class StreamedReply(EventSourceResponse):
-    def __init__(self, job: Job, events: AsyncIterator[Any], config: Config) -> None:
+    def __init__(self, generation: Generation, events: AsyncIterator[Any], config: Config) -> None:
         super().__init__(
             events,
             ping=config.keep_alive_s,
@@ -32,17 +31,19 @@ class StreamedReply(EventSourceResponse):
             shutdown_grace_period=config.drain_s + 1,
             send_timeout=config.send_timeout_s,
         )
-        self._job = job
+        self._generation = generation
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             with suppress(SendTimeoutError):
                 await super().__call__(scope, receive, send)
         finally:
-            self._job.abandon()
+            self._generation.abandon()
 
 
-async def whole_reply(job: Job, body: Coroutine[Any, Any, Json], request: Request) -> Response:
+async def whole_reply(
+    generation: Generation, body: Coroutine[Any, Any, Json], request: Request
+) -> Response:
     reply = asyncio.create_task(body)
     # The body has been read, so the next message can only be the disconnect.
     disconnect = asyncio.ensure_future(request.receive())
@@ -50,6 +51,6 @@ async def whole_reply(job: Job, body: Coroutine[Any, Any, Json], request: Reques
         await asyncio.wait([reply, disconnect], return_when=asyncio.FIRST_COMPLETED)
         return JSONResponse(reply.result()) if reply.done() else Response(status_code=499)
     finally:
-        job.abandon()
+        generation.abandon()
         reply.cancel()
         disconnect.cancel()

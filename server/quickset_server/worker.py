@@ -5,7 +5,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 
@@ -45,6 +45,7 @@ class Worker:
         self._engine = engine = loaded.result()
         self.info = engine.info
         self.tokenizer = engine.tokenizer
+        self.vocabulary = engine.vocabulary
         self.metrics = Metrics(engine.info, lambda: self._stats, self._occupancy)
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -65,12 +66,13 @@ class Worker:
             message = f"the queue is full: {len(self._unfinished)} requests are running or waiting"
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
 
-    def submit(self, job: Job) -> None:
-        self.info.admit(job.request)
+    def submit(self, jobs: Sequence[Job]) -> None:
+        """The jobs of one request get in together, even if only the first has room."""
         self.check_room()
         with self._lock:
-            self._unfinished.add(job)
-        self._inbox.put(job)
+            self._unfinished.update(jobs)
+        for job in jobs:
+            self._inbox.put(job)
 
     def drain(self) -> None:
         """Take no more requests, and end with an error those that outlast the time to drain."""
@@ -142,14 +144,15 @@ class Worker:
             self.metrics.observe(update, len(job.request.prompt), job.completion_tokens)
             job.deliver(update)
 
-    def _fail(self, job: Job) -> None:
+    def _fail(self, job: Job, error: ApiError | None = None) -> None:
         job.abandon()
-        self._deliver(job, Update([], "", 0, Timings(), "error"))
+        self._deliver(job, Update([], "", 0, Timings(), "error", error=error))
 
     def _watch(self) -> None:
         while not self._stopped.wait(WATCH_EVERY_S):
             overdue = time.monotonic() > min(self._stuck_at, self._drained_at)
             if self._unfinished and (overdue or not self._thread.is_alive()):
-                log.error("Ending %d request(s): %s", len(self._unfinished), self.trouble)
+                trouble = self.trouble or "the engine has stalled"
+                log.error("Ending %d request(s): %s", len(self._unfinished), trouble)
                 for job in list(self._unfinished):
-                    self._fail(job)
+                    self._fail(job, ApiError(503, trouble))

@@ -1,1 +1,1 @@
-"""The OpenAI protocol, as a translation to and from the engine's requests and updates."""
+"""The OpenAI protocol, as a translation to a `Chat` and from its events."""

@@ -1,92 +1,93 @@
 """POST /v1/chat/completions."""
 
 import time
-import uuid
-from collections.abc import AsyncIterator
-from dataclasses import asdict
+from collections.abc import AsyncIterator, Sequence
 
-from starlette.concurrency import run_in_threadpool
-from starlette.requests import Request as HttpRequest
+from starlette.requests import Request
 from starlette.responses import Response
 
-from quickset_engine import Request, Update
+from quickset_engine import Logprob
 
 from ..bodies import read_body
 from ..config import Config
-from ..errors import ApiError
-from ..job import Job
-from ..prompts import Prompter
-from ..replies import Json, StreamedReply, event, whole_reply
-from ..worker import Worker
-from .schema import ChatRequest
+from ..conversation import Json
+from ..events import Answer, Arguments, CallStart, Finish, Reasoning, Text
+from ..generation import Generation
+from ..replies import StreamedReply, whole_reply
+from ..service import Service
+from .chat_schema import ChatRequest
+from .envelope import Envelope, choice, token_text
 
 
 class ChatCompletions:
-    def __init__(self, worker: Worker, prompter: Prompter, config: Config) -> None:
-        self._worker = worker
-        self._prompter = prompter
+    def __init__(self, service: Service, config: Config) -> None:
+        self._service = service
         self._config = config
 
-    async def create(self, http: HttpRequest) -> Response:
-        arrival = time.perf_counter()
+    async def create(self, http: Request) -> Response:
+        arrival, info = time.perf_counter(), self._service.info
         body = await read_body(http, ChatRequest)
-        messages = [message.for_template() for message in body.messages]
-        request = Request(
-            await run_in_threadpool(self._prompter.chat, messages),
-            sampling=body.sampling,
-            max_tokens=body.limit,
-            stop=body.stop,
-            ignore_eos=body.ignore_eos,
-            arrival=arrival,
-        )
-        note = f" unknown_fields={body.unknown_fields!r:.200}" if body.unknown_fields else ""
-        job = Job(f"chatcmpl-{uuid.uuid4().hex}", request, note)
-        self._worker.submit(job)
-
-        head = {"id": job.name, "created": int(time.time()), "model": self._worker.info.name}
+        settings = body.settings(info.sampling, arrival)
+        generation = await self._service.chat(body.chat(), settings)
+        envelope = Envelope(settings.name, info.name, generation)
         if body.stream:
-            chunks = _chunks(job, head, bool(body.stream_options.include_usage))
-            return StreamedReply(job, chunks, self._config)
-        return await whole_reply(job, _completion(job, head), http)
+            deltas, usage = self._deltas(generation), body.stream_options.include_usage
+            chunks = envelope.chunks("chat.completion.chunk", deltas, usage)
+            return StreamedReply(generation, chunks, self._config)
+        reply = envelope.whole("chat.completion", self._choices(generation, body.logprobs))
+        return await whole_reply(generation, reply, http)
+
+    async def _deltas(self, generation: Generation) -> AsyncIterator[Json]:
+        for index in range(len(generation.jobs)):
+            yield choice(index, delta={"role": "assistant", "content": ""})
+        async for index, event in generation.events():
+            match event:
+                case Reasoning(text):
+                    yield choice(index, delta={"reasoning_content": text})
+                case Text(text, entries):
+                    logprobs = self._logprobs(entries) if entries else None
+                    yield choice(index, logprobs, delta={"content": text})
+                case CallStart(number, call_id, name):
+                    call = {"index": number} | _call(call_id, name, "")
+                    yield choice(index, delta={"tool_calls": [call]})
+                case Arguments(number, text):
+                    call = {"index": number, "function": {"arguments": text}}
+                    yield choice(index, delta={"tool_calls": [call]})
+                case Finish(reason):
+                    yield choice(index, finish=reason, delta={})
+
+    async def _choices(self, generation: Generation, with_logprobs: bool) -> list[Json]:
+        return [
+            choice(
+                index,
+                self._logprobs(answer.logprobs) if with_logprobs else None,
+                answer.finish_reason,
+                message=_message(answer),
+            )
+            for index, answer in enumerate(await generation.answers())
+        ]
+
+    def _logprobs(self, entries: Sequence[Logprob]) -> Json:
+        def describe(token: int, logprob: float) -> Json:
+            data = self._service.vocabulary.bytes_of(token)
+            return {"token": token_text(data), "logprob": logprob, "bytes": list(data)}
+
+        content = [
+            describe(e.token, e.logprob) | {"top_logprobs": [describe(*top) for top in e.top]}
+            for e in entries
+        ]
+        return {"content": content, "refusal": None}
 
 
-async def _chunks(job: Job, head: Json, include_usage: bool) -> AsyncIterator[str]:
-    head = head | {"object": "chat.completion.chunk"} | ({"usage": None} if include_usage else {})
-
-    def chunk(delta: Json, finish_reason: str | None = None) -> Json:
-        return head | {"choices": [_choice(finish_reason) | {"delta": delta}]}
-
-    yield event(chunk({"role": "assistant", "content": ""}))
-    try:
-        async for update in job.updates():
-            if update.text:
-                yield event(chunk({"content": update.text}))
-    except ApiError as error:
-        yield event(error.openai_body())
-    else:
-        yield event(chunk({}, update.finish_reason) | _timings(update))
-        if include_usage:
-            yield event(head | {"choices": []} | _usage(job) | _timings(update))
-    yield "[DONE]"
+def _message(answer: Answer) -> Json:
+    message: Json = {"role": "assistant", "content": answer.text, "refusal": None}
+    if answer.reasoning:
+        message["reasoning_content"] = answer.reasoning
+    if answer.calls:
+        message["content"] = answer.text or None
+        message["tool_calls"] = [_call(c.id, c.name, c.arguments) for c in answer.calls]
+    return message
 
 
-async def _completion(job: Job, head: Json) -> Json:
-    updates = [update async for update in job.updates()]
-    message = {"role": "assistant", "content": "".join(u.text for u in updates), "refusal": None}
-    choice = _choice(updates[-1].finish_reason) | {"message": message}
-    body = {"object": "chat.completion", "choices": [choice]}
-    return head | body | _usage(job) | _timings(updates[-1])
-
-
-def _choice(finish_reason: str | None) -> Json:
-    return {"index": 0, "logprobs": None, "finish_reason": finish_reason}
-
-
-def _usage(job: Job) -> Json:
-    prompt, completion = len(job.request.prompt), job.completion_tokens
-    counts = {"prompt_tokens": prompt, "completion_tokens": completion}
-    return {"usage": counts | {"total_tokens": prompt + completion}}
-
-
-def _timings(update: Update) -> Json:
-    return {"timings": {name: round(value, 3) for name, value in asdict(update.timings).items()}}
+def _call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

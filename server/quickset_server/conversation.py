@@ -1,0 +1,85 @@
+"""What a protocol asks for, in no protocol's own terms."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from quickset_engine import RequestError, Sampling
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Json  # a JSON schema
+    strict: bool = False
+
+    def for_template(self) -> Json:
+        fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": fields}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat:
+    """Messages have the form that chat templates take: see `message` and `call`."""
+
+    messages: Sequence[Json]
+    tools: Sequence[Tool] = ()
+    allowed_tools: Sequence[str] | None = None  # None: all
+    must_call: bool = False
+    parallel_calls: bool = True
+    schema: Json | None = None  # that an answer has to match
+    effort: str | None = None  # "none" turns thinking off, and None leaves it to the template
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+    prediction: str = ""
+
+    def __post_init__(self) -> None:
+        names = {tool.name for tool in self.tools}
+        if len(names) < len(self.tools):
+            raise RequestError("two tools have the same name", "tools")
+        if unknown := set(self.allowed_tools or ()) - names:
+            raise RequestError(
+                f"tool_choice names {min(unknown)}, which is not among the tools", "tool_choice"
+            )
+        if (self.must_call or self.allowed_tools is not None) and not self.callable_tools:
+            raise RequestError("tool_choice needs at least one tool", "tool_choice")
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        allowed = self.allowed_tools
+        return [tool for tool in self.tools if allowed is None or tool.name in allowed]
+
+    @property
+    def is_enforced(self) -> bool:
+        """Whether the reply needs a grammar."""
+        limited = self.must_call or self.allowed_tools is not None or not self.parallel_calls
+        return self.schema is not None or any(limited or tool.strict for tool in self.tools)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What chats and plain completions have in common."""
+
+    name: str  # for the log
+    arrival: float
+    sampling: Sampling
+    choices: int = 1  # per prompt
+    max_tokens: int | None = None  # 0 only reads the prompt
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None  # how many alternatives to list
+    note: str = ""  # for the log
+
+
+def message(role: str, content: str, **others: Any) -> Json:
+    """Others are `name`, `reasoning_content`, `tool_calls` and `tool_call_id`.
+
+    Templates ask whether a key is there, so empty ones are left out.
+    """
+    return {"role": role, "content": content} | {key: v for key, v in others.items() if v}
+
+
+def call(call_id: str, name: str, arguments: Json) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -1,0 +1,133 @@
+"""POST /v1/completions."""
+
+import codecs
+import time
+from collections.abc import AsyncIterator, Sequence
+from typing import Annotated, Any
+
+from pydantic import Field, PlainValidator
+from starlette.requests import Request
+from starlette.responses import Response
+
+from quickset_engine import Logprob, Sampling
+from quickset_engine.logprobs import MAX_TOP
+
+from ..bodies import read_body
+from ..config import Config
+from ..conversation import Json, Settings
+from ..events import Echo, Finish, Text
+from ..generation import Generation
+from ..replies import StreamedReply, whole_reply
+from ..service import Prompt, Service
+from .envelope import Envelope, choice, token_text
+from .schema import Common
+
+COLUMNS = "tokens", "token_logprobs", "top_logprobs", "text_offset"
+
+
+def _prompts(value: Any) -> list[Prompt]:
+    def is_prompt(item: Any) -> bool:
+        return isinstance(item, str) or (isinstance(item, list) and {*map(type, item)} <= {int})
+
+    if is_prompt(value):
+        return [value]
+    if isinstance(value, list) and all(map(is_prompt, value)):
+        return value
+    raise ValueError("must be a string, a list of token ids, or a list of either")
+
+
+class CompletionRequest(Common):
+    unsupported = Common.unsupported | {"suffix": ("",), "response_format": ({"type": "text"},)}
+
+    prompt: Annotated[list[Prompt], PlainValidator(_prompts, Prompt | list[Prompt])]
+    max_tokens: Annotated[int, Field(ge=0)] = 16
+    echo: bool = False
+    logprobs: Annotated[int | None, Field(ge=0, le=MAX_TOP)] = None
+
+    def settings(self, defaults: Sampling, arrival: float) -> Settings:
+        limits = {"max_tokens": self.max_tokens, "logprobs": self.logprobs}
+        return self._settings("cmpl", defaults, arrival=arrival, **limits)
+
+
+class Completions:
+    def __init__(self, service: Service, config: Config) -> None:
+        self._service = service
+        self._config = config
+
+    async def create(self, http: Request) -> Response:
+        arrival, info = time.perf_counter(), self._service.info
+        body = await read_body(http, CompletionRequest)
+        settings = body.settings(info.sampling, arrival)
+        generation = await self._service.complete(body.prompt, settings, body.echo)
+        envelope = Envelope(settings.name, info.name, generation)
+        pieces = self._pieces(generation, body)
+        if body.stream:
+            chunks = envelope.chunks("text_completion", pieces, body.stream_options.include_usage)
+            return StreamedReply(generation, chunks, self._config)
+        return await whole_reply(
+            generation, envelope.whole("text_completion", _collect(pieces)), http
+        )
+
+    async def _pieces(self, generation: Generation, body: CompletionRequest) -> AsyncIterator[Json]:
+        pages = [
+            Page(self._service, body.prompt[index // body.n], job.request.prompt, body.logprobs)
+            for index, job in enumerate(generation.jobs)
+        ]
+        async for index, event in generation.events():
+            match event:
+                case Echo(entries):
+                    yield choice(index, pages[index].echo(entries), text=pages[index].prompt)
+                case Text(text, entries):
+                    yield choice(index, pages[index].table(entries), text=text)
+                case Finish(reason):
+                    yield choice(index, pages[index].table([]), reason, text="")
+
+
+async def _collect(pieces: AsyncIterator[Json]) -> list[Json]:
+    choices: dict[int, Json] = {}
+    async for piece in pieces:
+        if (whole := choices.setdefault(piece["index"], piece)) is not piece:
+            whole["text"] += piece["text"]
+            whole["finish_reason"] = piece["finish_reason"]
+            for name, column in (piece["logprobs"] or {}).items():
+                whole["logprobs"][name] += column
+    return [choices[index] for index in sorted(choices)]
+
+
+class Page:
+    """One choice's logprobs. Offsets count characters, from the start of the prompt."""
+
+    def __init__(
+        self, service: Service, prompt: Prompt, tokens: Sequence[int], top: int | None
+    ) -> None:
+        self.prompt = prompt if isinstance(prompt, str) else service.prompter.decode(prompt)
+        self._tokens = tokens
+        self._bytes_of = service.vocabulary.bytes_of
+        self._is_wanted = top is not None
+        self._offset = len(self.prompt)
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def echo(self, entries: Sequence[Logprob]) -> Json | None:
+        if not self._is_wanted:
+            return None
+        # What the tokenizer has put before the text takes up no room.
+        self._offset -= len(b"".join(map(self._bytes_of, self._tokens)).decode(errors="replace"))
+        return self._table(
+            [self._row(self._tokens[0], None), *(self._row(e.token, e) for e in entries)]
+        )
+
+    def table(self, entries: Sequence[Logprob]) -> Json | None:
+        return self._table([self._row(e.token, e) for e in entries]) if self._is_wanted else None
+
+    @staticmethod
+    def _table(rows: list[tuple[Any, ...]]) -> Json:
+        return {name: [row[i] for row in rows] for i, name in enumerate(COLUMNS)}
+
+    def _row(self, token: int, entry: Logprob | None) -> tuple[Any, ...]:
+        data, offset = self._bytes_of(token), max(0, self._offset)
+        self._offset += len(self._decoder.decode(data))
+        if not entry:
+            return token_text(data), None, None, offset
+        listed = [*entry.top, (token, entry.logprob)]
+        top = {token_text(self._bytes_of(other)): logprob for other, logprob in listed}
+        return token_text(data), entry.logprob, top, offset
