@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from .budget import Budget
 from .builder import Draft, Node
-from .drafters import Ask, Drafter
+from .drafters import MAX_QUEUED, Ask, Drafter, Watch
 from .request import ms_since
 from .seq import Seq
 from .tree import Tree
@@ -42,6 +42,7 @@ class Planner:
         self._chain = chain
         self._max_nodes = (rows or budget.counts[-1]) - 1
         self._floor = 0.0 if rows else FLOOR
+        self._watch = Watch([drafter.name for drafter in drafters if not drafter.is_free])
 
     def settle(self, seq: Seq) -> None:
         """Flush a sequence, and let its drafters catch up with it.
@@ -55,6 +56,9 @@ class Planner:
                 drafter.catch_up(seq)
 
     def propose(self, seqs: Sequence[Seq]) -> Plan:
+        for seq in seqs:
+            if len(seq.cache.taps) > MAX_QUEUED:
+                self.settle(seq)
         plan = Plan(seqs, [self._new_draft(seq) for seq in seqs], [[] for _ in seqs])
         for drafter in self.drafters:
             self._run(drafter, plan)
@@ -69,6 +73,7 @@ class Planner:
     def learn(self, plan: Plan, emitted: Sequence[list[int]], verify_ms: float) -> None:
         for draft, tokens in zip(plan.drafts, emitted, strict=True):
             draft.learn(tokens)
+            self._watch.observe(draft.root, tokens[0])
         if not self._rows:
             rows, total = sum(map(len, plan.trees)), sum(map(len, emitted))
             self.budget.record(rows, verify_ms, plan.steps_ms, total)

@@ -9,8 +9,10 @@ from ..ops import Ops
 from .draft_model import ModelDrafter
 from .interface import Ask, Drafter
 from .lookup import LookupDrafter
+from .trained import MAX_QUEUED, has_mtp_head, load_trained
+from .watch import Watch
 
-__all__ = ["Ask", "Drafter", "load_drafters"]
+__all__ = ["MAX_QUEUED", "Ask", "Drafter", "Watch", "load_drafters"]
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +25,19 @@ def load_drafters(
         return choice, []
     if choice == "auto":
         try:
-            return load_drafters(drafter_for(target.name) or "lookup", target, model, ops)
+            return load_drafters(_partner(target), target, model, ops)
         except LoadError as error:
             log.warning("Drafting by lookup alone: %s", error)
             choice = "lookup"
     if choice == "lookup":
         return choice, [LookupDrafter()]
-    return choice, [LookupDrafter(), _draft_model(Checkpoint(choice), target, ops)]
+    draft = Checkpoint(choice)
+    drafter = load_trained(draft, target, model, ops) or _draft_model(draft, target, ops)
+    return choice, [LookupDrafter(), drafter]
+
+
+def _partner(target: Checkpoint) -> str:
+    return drafter_for(target.name) or (target.name if has_mtp_head(target) else "lookup")
 
 
 def _draft_model(draft: Checkpoint, target: Checkpoint, ops: Ops) -> Drafter:

@@ -11,6 +11,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 from mlx_lm import utils
 
+from ..catalog import repository
 from ..errors import LoadError, one_line
 
 log = logging.getLogger(__name__)
@@ -91,6 +92,7 @@ def _locate(name: str) -> Path:
         return path
     if name.startswith(("/", ".", "~")) or path.exists():
         raise LoadError(f"{name} is not a folder")
+    name = repository(name)
     with suppress(Exception):  # a complete copy in the cache needs no network
         folder = Path(snapshot_download(name, allow_patterns=FILES, local_files_only=True))
         if any(folder.glob("*.safetensors")):

@@ -18,6 +18,7 @@ from .. import serving
 from ..bench.prompts import BenchError
 from .bench import bench
 from .doctor import doctor
+from .models import models
 from .serve import serve
 
 app = typer.Typer(
@@ -29,6 +30,7 @@ app = typer.Typer(
 app.command()(serve)
 app.command()(bench)
 app.command()(doctor)
+app.command()(models)
 
 
 def _print_version(wanted: bool) -> None:
