@@ -70,7 +70,7 @@ def main(name: str = DEFAULT_MODEL) -> None:
         activations = divergence(exact, log_probabilities(name, bits, kernels, texts))
         print(
             f"{bits} bits, {len(whole)} tokens: KL of the weights {weights:.2e},"
-            f" of the activations {activations:.2e}, ratio {activations / weights:.2g} (target 0.25)"
+            f" of the rounding {activations:.2e}, ratio {activations / weights:.2g} (target: 1/4)"
         )
 
 
