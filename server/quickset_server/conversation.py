@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from quickset_engine import RequestError, Sampling
@@ -79,6 +80,11 @@ def message(role: str, content: str, **others: Any) -> Json:
     Templates ask whether a key is there, so empty ones are left out.
     """
     return {"role": role, "content": content} | {key: v for key, v in others.items() if v}
+
+
+def system_texts(messages: Sequence[Json]) -> list[str]:
+    """Of the system messages that open a conversation."""
+    return [turn["content"] for turn in takewhile(lambda m: m["role"] == "system", messages)]
 
 
 def call(call_id: str, name: str, arguments: Json) -> Json:

@@ -1,13 +1,12 @@
 """From a conversation or a text to the prompt's tokens."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import Any
 
 from quickset_engine import RequestError
 from quickset_engine.errors import one_line
 
-from .conversation import Json, message
+from .conversation import Json, message, system_texts
 from .dialects import Dialect
 
 # These would be arguments of the renderer, not variables of the template.
@@ -61,7 +60,6 @@ class Prompter:
 
 def _with_one_system(messages: Sequence[Json]) -> list[Json]:
     """Many templates drop or refuse a second system message."""
-    opening = [turn["content"] for turn in takewhile(lambda m: m["role"] == "system", messages)]
-    if len(opening) < 2:
+    if len(opening := system_texts(messages)) < 2:
         return list(messages)
     return [message("system", "\n\n".join(opening)), *messages[len(opening) :]]

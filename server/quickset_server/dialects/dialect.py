@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -39,6 +40,7 @@ class Dialect(ABC):
             [model.think_start, model.think_end, self.opener, self.closer, *self.other_tags]
         )
         self.markers = {text: i for text, i in model.added.items() if text in tags and text.strip()}
+        self._callable = [_closed(tool) for tool in chat.callable_tools]
         self._in_thought = False  # when the reply begins
         self._may_think = model.thinks and chat.effort != "none"
 
@@ -73,10 +75,13 @@ class Dialect(ABC):
     def grammar(self) -> Grammar | None:
         if not self.chat.is_enforced:
             return None
+        with suppress(RequestError):
+            return self._compile(self._reply_rule)
+        # Only now is it worth compiling the parts, to find the one at fault.
         if self.chat.schema is not None:
-            self._check(self._answer_rule, "the schema", "response_format")
-        rules = Rules(self.markers)
-        return self.model.vocabulary.grammar(rules.grammar(self._reply_rule(rules)))
+            self._compile(self._answer_rule, "the schema", "response_format")
+        self._callable = [self._enforceable(tool) for tool in self._callable]
+        return self._compile(self._reply_rule)
 
     def _reply_rule(self, rules: Rules) -> str:
         thought = rules.through(self.model.think_end)
@@ -102,27 +107,27 @@ class Dialect(ABC):
         return f"{space} {either([f'{opener} {calls}', self._answer_rule(rules)])}"
 
     def _any_call_rule(self, rules: Rules) -> str:
-        tools = map(self._enforceable, self.chat.callable_tools)
-        return rules.named(either(self._call_rule(rules, tool) for tool in tools))
+        return rules.named(either(self._call_rule(rules, tool) for tool in self._callable))
 
     def _enforceable(self, tool: Tool) -> Tool:
         """Only a strict tool is refused for its schema. Another then takes any arguments."""
-        closed = {"additionalProperties": False} if "properties" in tool.parameters else {}
-        tool = replace(tool, parameters=closed | tool.parameters | {"type": "object"})
         try:
-            self._check(lambda r: self._call_rule(r, tool), f"the schema of {tool.name}", "tools")
+            self._compile(lambda rules: self._call_rule(rules, tool), f"the schema of {tool.name}")
         except RequestError:
             if tool.strict:
                 raise
             return replace(tool, parameters={"type": "object"})
         return tool
 
-    def _check(self, rule: Callable[[Rules], str], what: str, param: str) -> None:
+    def _compile(
+        self, rule: Callable[[Rules], str], what: str = "the tools", param: str = "tools"
+    ) -> Grammar:
         rules = Rules(self.markers)
         try:
-            self.model.vocabulary.grammar(rules.grammar(rule(rules)))
+            return self.model.vocabulary.grammar(rules.grammar(rule(rules)))
         except RequestError as error:
-            raise RequestError(f"{what} cannot be enforced: {error}", param, error.code) from error
+            message = f"{what} cannot be enforced: {error}"
+            raise RequestError(message, param, "invalid_schema") from error
 
     @abstractmethod
     def _call_rule(self, rules: Rules, tool: Tool) -> str:
@@ -161,3 +166,9 @@ class Dialect(ABC):
     @abstractmethod
     def _parse_call(self, reader: Reader) -> Parse[bool]:
         """Read from the opener up to the closer. False if that is no call, and so is text."""
+
+
+def _closed(tool: Tool) -> Tool:
+    """Arguments are an object, and have only the listed properties unless the schema says more."""
+    closed = {"additionalProperties": False} if "properties" in tool.parameters else {}
+    return replace(tool, parameters=closed | tool.parameters | {"type": "object"})

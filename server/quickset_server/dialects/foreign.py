@@ -19,7 +19,9 @@ class Foreign(Dialect):
 
     def _parse_call(self, reader: Reader) -> Parse[bool]:
         pieces: list[str] = []
-        yield from reader.until([self.closer] if self.closer else [], pieces.append)
+        closers = [self.closer] if self.closer else []
+        if not (yield from reader.until(closers, pieces.append)) and closers:
+            return False  # cut off, and a lenient parser would drop the last argument
         tools = [tool.for_template() for tool in self.chat.tools]
         try:
             return report_calls(reader, self.model.tokenizer.tool_parser("".join(pieces), tools))

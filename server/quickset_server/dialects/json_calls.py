@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from ..conversation import Json, Tool, message
+from ..conversation import Json, Tool, message, system_texts
 from .dialect import Dialect
 from .reader import Parse, Reader
 from .rules import Rules, either
@@ -54,7 +54,7 @@ class Generic(Hermes):
         if self.chat.tools:
             tools = "\n".join(dumps(tool.for_template()["function"]) for tool in self.chat.tools)
             system = message("system", INSTRUCTIONS.format(tools=tools))
-            messages.insert(int(messages[0]["role"] == "system"), system)
+            messages.insert(len(system_texts(messages)), system)
         return messages
 
 

@@ -31,7 +31,6 @@ OBJECT = NOTES | DEFINITIONS | {"properties", "required", "additionalProperties"
 class Xml(Dialect):
     def _call_rule(self, rules: Rules, tool: Tool) -> str:
         schema = tool.parameters
-        rules.json(schema)  # unused, but compiled: so the schema has to be a valid one
         properties, required = _properties(schema), schema.get("required", [])
         fits = isinstance(required, list) and all(name in list(properties) for name in required)
         if not fits or schema.keys() - OBJECT or '"$ref": "#"' in dumps(schema):
