@@ -11,6 +11,7 @@ from .options import Options
 from .request import ModelInfo, Request, Stats, Timings, Update
 from .sampling import Sampling
 from .seq import Seq
+from .trace import Trace
 
 __all__ = [
     "Engine",
@@ -25,6 +26,7 @@ __all__ = [
     "Seq",
     "Stats",
     "Timings",
+    "Trace",
     "Update",
     "Vocabulary",
 ]

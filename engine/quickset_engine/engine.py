@@ -19,6 +19,7 @@ from .request import Request, Stats, Update, ms_since
 from .scheduler import Scheduler
 from .seq import Seq
 from .stopping import Writer, decoder
+from .trace import Trace
 from .tree import Tree
 
 log = logging.getLogger(__name__)
@@ -137,13 +138,15 @@ class Engine:
         verify_ms = ms_since(start) - draft_ms
 
         updates = []
-        for seq, tree, chosen, rows in zip(seqs, plan.trees, choices, logits, strict=True):
+        members = zip(seqs, plan.trees, plan.best, choices, logits, strict=True)
+        for seq, tree, best, chosen, rows in members:
             path = tree.accept(chosen)
             tokens, pieces = seq.emit([chosen[row] for row in path])
             seq.pend_path = path[: len(tokens)]  # the end of the reply cuts the path
             seq.timings.add_round(len(tree), len(tokens), draft_ms, verify_ms)
             logprobs = self._logprobs(seq, rows, seq.pend_path, tokens)
-            updates.append((seq, seq.report(tokens, pieces, logprobs, len(tree))))
+            trace = Trace.of(tree, best, seq.pend_path) if seq.request.trace else None
+            updates.append((seq, seq.report(tokens, pieces, logprobs, len(tree), trace)))
         self._planner.learn(plan, [update.tokens for _, update in updates], verify_ms)
         return updates
 
@@ -172,7 +175,8 @@ class Engine:
             seq.mark()
         seq.timings.prefill_ms += ms_since(start)
         seq.timings.ttft_ms = seq.timings.ttft_ms or is_last * ms_since(seq.request.arrival)
-        return [(seq, seq.report(tokens, pieces, logprobs))] if is_last else []
+        trace = Trace() if seq.request.trace else None
+        return [(seq, seq.report(tokens, pieces, logprobs, trace=trace))] if is_last else []
 
     def _choose(
         self, seqs: Sequence[Seq], trees: Sequence[Tree], logits: Sequence[mx.array]

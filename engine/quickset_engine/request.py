@@ -9,6 +9,7 @@ from .grammar import Grammar
 from .logprobs import MAX_TOP, Logprob
 from .sampling import Sampling
 from .stopping import FinishReason
+from .trace import Trace
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Request:
     prompt_logprobs: bool = False  # the prompt's too, which rules out prefix reuse
     markers: Collection[int] = ()  # special tokens that are to show in the text
     continues: bool = False  # the text goes on from the prompt's, so a leading space is kept
+    trace: bool = False  # each update is to come with its round's tree
     arrival: float = field(default_factory=time.perf_counter)
 
     def __post_init__(self) -> None:
@@ -112,6 +114,7 @@ class Update:
     prompt_logprobs: Sequence[Logprob] = ()  # from its second token on; in the first update
     predicted_tokens: int = 0  # of the request's prediction, that the reply has used so far
     error: Exception | None = None
+    trace: Trace | None = None  # on request
 
 
 @dataclass(frozen=True)

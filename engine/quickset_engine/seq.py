@@ -11,6 +11,7 @@ from .prefixes import Prefix, as_array
 from .request import Request, Timings, Update, ms_since
 from .sampling import Sampler
 from .stopping import FinishReason, Writer
+from .trace import Trace
 
 
 class Seq:
@@ -118,7 +119,12 @@ class Seq:
         return tokens, pieces
 
     def report(
-        self, tokens: list[int], pieces: list[str], logprobs: Sequence[Logprob] = (), rows: int = 0
+        self,
+        tokens: list[int],
+        pieces: list[str],
+        logprobs: Sequence[Logprob] = (),
+        rows: int = 0,
+        trace: Trace | None = None,
     ) -> Update:
         if self.timings.rounds:
             self.timings.decode_ms = ms_since(self.request.arrival) - self.timings.ttft_ms
@@ -135,4 +141,5 @@ class Seq:
             prompt_logprobs,
             self.prediction.accepted if self.prediction else 0,
             self.error,
+            trace,
         )

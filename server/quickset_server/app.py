@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 
 from quickset_engine import RequestError
 
+from . import page
 from .access import protect
 from .config import Config
 from .conversation import Json
@@ -24,6 +25,7 @@ def create_app(worker: Worker, config: Config) -> FastAPI:
     for kind in ApiError, RequestError, HTTPException, Exception:
         app.add_exception_handler(kind, refuse)
     protect(app, config)
+    app.include_router(page.router)
     app.state.metrics = worker.metrics
     info = worker.info
     service = Service(worker)

@@ -71,6 +71,7 @@ class Settings:
     stop: Sequence[str] = ()
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to list
+    trace: bool = False
     note: str = ""  # for the log
 
 

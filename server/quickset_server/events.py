@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal
 
-from quickset_engine import Logprob
+from quickset_engine import Logprob, Trace
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,16 @@ class Echo:
     """The prompt, on request. Its first token has no logprob."""
 
     logprobs: Sequence[Logprob]
+
+
+@dataclass(frozen=True)
+class Round:
+    """On request, before the events that its tokens give."""
+
+    trace: Trace
+    tokens: Sequence[int]
+    pieces: Sequence[str]
+    decode_ms: float  # so far
 
 
 @dataclass(frozen=True)
@@ -46,7 +56,7 @@ class Finish:
     reason: Literal["stop", "length", "tool_calls"]
 
 
-Event = Echo | Reasoning | Text | CallStart | Arguments | Finish
+Event = Echo | Round | Reasoning | Text | CallStart | Arguments | Finish
 
 
 @dataclass

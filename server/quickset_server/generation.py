@@ -10,7 +10,7 @@ from quickset_engine import Logprob, Request, RequestError, Timings, Update
 from .conversation import Settings
 from .dialects import Reader
 from .errors import ApiError
-from .events import Answer, Echo, Event, Finish, Text, Usage, joined
+from .events import Answer, Echo, Event, Finish, Round, Text, Usage, joined
 from .job import Job, Mailbox
 
 
@@ -101,6 +101,8 @@ class Generation:
             if update.finish_reason:
                 del unfinished[job]
                 self._count(job.request, update)
+            if trace := update.trace:
+                yield index, Round(trace, update.tokens, update.pieces, update.timings.decode_ms)
             for event in self._transcripts[index].read(update, self.usage):
                 yield index, event
 

@@ -83,11 +83,12 @@ class Service:
             stop=settings.stop,
             ignore_eos=settings.ignore_eos,
             logprobs=settings.logprobs,
+            trace=settings.trace,
             arrival=settings.arrival,
             **fields,
         )
         self.info.admit(request)
-        if settings.logprobs is not None:
+        if settings.logprobs is not None or settings.trace:
             self.vocabulary.load()
         return request
 

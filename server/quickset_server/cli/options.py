@@ -85,7 +85,7 @@ Memory = Annotated[
 NoWire = Annotated[bool, option("no-wire", "On a Mac, let the system page out the GPU's buffers.")]
 ApiKey = Annotated[
     str | None,
-    option("api-key", "Required on all but /health and /metrics.", metavar="KEY", parser=parse_key),
+    option("api-key", "Required on everything under /v1.", metavar="KEY", parser=parse_key),
 ]
 AllowOrigin = Annotated[
     list[str] | None,

@@ -11,12 +11,13 @@ from quickset_engine import Logprob
 from ..bodies import read_body
 from ..config import Config
 from ..conversation import Json
-from ..events import Answer, Arguments, CallStart, Finish, Reasoning, Text
+from ..events import Answer, Arguments, CallStart, Finish, Reasoning, Round, Text
 from ..generation import Generation
 from ..replies import StreamedReply, whole_reply
 from ..service import Service
 from .chat_schema import ChatRequest
 from .envelope import Envelope, choice, token_text
+from .trace import trace_field
 
 
 class ChatCompletions:
@@ -42,6 +43,9 @@ class ChatCompletions:
             yield choice(index, delta={"role": "assistant", "content": ""})
         async for index, event in generation.events():
             match event:
+                case Round():
+                    trace = trace_field(event, self._service.vocabulary)
+                    yield choice(index, delta={}, trace=trace)
                 case Reasoning(text):
                     yield choice(index, delta={"reasoning_content": text})
                 case Text(text, entries):

@@ -173,6 +173,7 @@ class ChatRequest(Common):
     )
     chat_template_kwargs: Json = Field({})
     prediction: Prediction | None = None
+    trace: bool = False
 
     def chat(self) -> Chat:
         functions = (tool.function for tool in self.tools)
@@ -190,8 +191,15 @@ class ChatRequest(Common):
     def settings(self, defaults: Sampling, arrival: float) -> Settings:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        if self.trace and not self.stream:
+            raise RequestError("trace needs stream to be true", "trace")
         limit = min(filter(None, (self.max_tokens, self.max_completion_tokens)), default=None)
         logprobs = self.top_logprobs if self.logprobs else None
         return self._settings(
-            "chatcmpl", defaults, arrival=arrival, max_tokens=limit, logprobs=logprobs
+            "chatcmpl",
+            defaults,
+            arrival=arrival,
+            max_tokens=limit,
+            logprobs=logprobs,
+            trace=self.trace,
         )

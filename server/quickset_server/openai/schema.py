@@ -37,6 +37,7 @@ class Common(Schema):
         "grammar": (),
         "min_tokens": (0,),
         "stop_token_ids": ([],),
+        "trace": (False,),
     }
 
     model: str = ""  # any name is served by the loaded model
