@@ -5,7 +5,7 @@ import logging
 from ..catalog import drafter_for
 from ..errors import LoadError
 from ..models import Checkpoint, Model, load_model
-from ..ops import Ops
+from ..ops import Ops, reference
 from .draft_model import ModelDrafter
 from .interface import Ask, Drafter
 from .lookup import LookupDrafter
@@ -15,6 +15,8 @@ from .watch import Watch
 __all__ = ["MAX_QUEUED", "Ask", "Drafter", "Watch", "load_drafters"]
 
 log = logging.getLogger(__name__)
+
+CACHED_BYTES = 32 << 20  # smaller weights stay in the processor's cache
 
 
 def load_drafters(
@@ -48,6 +50,9 @@ def _draft_model(draft: Checkpoint, target: Checkpoint, ops: Ops) -> Drafter:
             f"the drafter {draft.name} has another vocabulary than {target.name}:"
             f" of its {len(ours)} tokens and the model's {len(theirs)}, {shared} match"
         )
+    # On the CPU kernels a step costs what reading the weights does, and 8 bits guess as well as 16.
+    if ops.matrix is not reference.Matrix and not draft.bits and draft.weight_bytes > CACHED_BYTES:
+        draft.quantize(8)
     if (model := load_model(draft, ops)).no_trees:
         raise LoadError(f"{draft.name} cannot draft trees, because {model.no_trees}")
     return ModelDrafter(model, ops, min(draft.vocab, target.vocab))
