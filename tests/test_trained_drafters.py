@@ -177,6 +177,35 @@ def test_a_resumed_sequence_guesses_as_a_cold_one(load, name):
         engine.cancel(seq)
 
 
+@pytest.mark.parametrize("name", ["dflash2", "mtp"])
+def test_every_length_that_a_context_offers_is_right(load, name):
+    """Through many marks, some of them close together, and windows that slide past them."""
+    engine, drafter = load(name)
+    rng, seq = np.random.default_rng(0), start(engine, PROMPT)
+    context, taps = drafter.new_state(), mx.random.normal((900, 64), key=mx.random.key(0))
+    seq.tokens = tokens = rng.integers(256, size=901).tolist()
+
+    def read(context, end):
+        seq.drafting[name], seq.tokens = context, tokens[: end + 1]
+        seq.cache.taps = [taps[context.length : end, : context.unread.shape[1]]]
+        seq.pend_path = []
+        drafter.catch_up(seq)
+        return context
+
+    while context.length < 700:
+        read(context, context.length + int(rng.choice([3, 9, 140]))).mark()
+        if rng.random() < 0.3:
+            context = context.fork(context.resumable(context.length - 2))
+    lengths = {context.resumable(limit) for limit in range(0, context.length, 7)}
+    assert len(lengths) > 2
+    for length in sorted(lengths)[:6]:
+        found = []
+        for state in context.fork(length), drafter.new_state():
+            read(state, length + 1)
+            found.append(guesses(drafter, seq)[()])
+        assert found[0] == pytest.approx(found[1], abs=1e-4)
+
+
 @pytest.mark.parametrize("name", STATES)
 def test_a_preempted_sequence_may_resume_with_nothing_left_to_read(load, name):
     engine, drafter = load(name)
@@ -382,7 +411,7 @@ def test_dialects(changes, field, value):
     assert getattr(BlockConfig.read(config), field) == value
 
 
-def test_interleaved_rope(load, tmp_path):
+def test_interleaved_rope_with_parameters_by_layer_type(load, tmp_path):
     """With each head's dimensions reordered to match, it is the same drafter."""
     config, tensors = stored("dspark-deepspec")
     order = mx.arange(16).reshape(2, 8).T.flatten()
@@ -391,6 +420,7 @@ def test_interleaved_rope(load, tmp_path):
             tensors[name] = tensor.reshape(len(tensor) // 16, 16, -1)[:, order].reshape(
                 tensor.shape
             )
+    config["rope_parameters"] = {"sliding_attention": config["rope_parameters"]}
     folder = write(tmp_path, config | {"rope_is_neox_style": False}, tensors)
     assert_as_reference(*load("dspark-deepspec", folder), "dspark-deepspec")
 

@@ -58,6 +58,8 @@ SIZES = {
     MODELS["qwen3.6-35b-a3b"]: _four_bit(35),
     MODELS["qwen3.8-27b"]: _four_bit(27),
     MODELS["nemotron-3.5-lightning"]: _four_bit(30),
+    PAIRS["Qwen3-4B"]: _sixteen_bit(1.39),
+    PAIRS["Qwen3-8B"]: _sixteen_bit(2.37),
     PAIRS["Qwen3.5-4B"]: _sixteen_bit(0.63),
     PAIRS["Qwen3.6-35B-A3B"]: _sixteen_bit(0.53),
 }

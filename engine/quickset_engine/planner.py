@@ -71,9 +71,10 @@ class Planner:
         return plan
 
     def learn(self, plan: Plan, emitted: Sequence[list[int]], verify_ms: float) -> None:
-        for draft, tokens in zip(plan.drafts, emitted, strict=True):
+        for seq, draft, tokens in zip(plan.seqs, plan.drafts, emitted, strict=True):
             draft.learn(tokens)
-            self._watch.observe(draft.root, tokens[0])
+            if not seq.sampler.needs_paths:  # a grammar or a bias can foil any drafter
+                self._watch.observe(draft.root, tokens[0])
         if not self._rows:
             rows, total = sum(map(len, plan.trees)), sum(map(len, emitted))
             self.budget.record(rows, verify_ms, plan.steps_ms, total)

@@ -50,15 +50,13 @@ class Attention(nn.Module):
 
 def _rope(settings: Settings, dim: int) -> Callable[..., mx.array]:
     """Over the whole head, even where the config repeats the target's partial_rotary_factor."""
-    scaling = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    base = settings.get("rope_parameters", default={}).get("rope_theta") or scaling.get(
-        "rope_theta"
-    )
+    stated = settings.get("rope_parameters", default={})
+    stated = stated.get("sliding_attention", stated)  # speculators uses these for all layers
     rope: Callable[..., mx.array] = initialize_rope(
         dim,
-        base or settings.number("rope_theta"),
+        stated.get("rope_theta") or settings.number("rope_theta"),
         traditional=not settings.get("rope_is_neox_style", "is_neox_style", default=True),
-        scaling_config=scaling,
+        scaling_config=settings.get("rope_scaling") or stated,
         max_position_embeddings=settings.get("max_position_embeddings"),
     )
     return rope

@@ -59,15 +59,24 @@ class Context:
         length = min(limit, self.length)
         if length > self.cache.length:
             return length
-        if not self._needs_newest and self.cache.resumable(length) == length:
+        if not self._needs_newest and self._can_rewind(length):
             return length
-        return max((mark for mark in self._marks if mark <= length), default=0)
+        return max(self._marks_up_to(length), default=0)
 
     def fork(self, length: int) -> "Context":
-        unread = self._marks.get(length, self.unread[: max(0, length - self.cache.length)])
+        marks = self._marks_up_to(length)
+        unread = marks.get(length, self.unread[: max(0, length - self.cache.length)])
         twin = Context(self.cache.fork(length - len(unread)), unread, self._needs_newest)
-        twin._marks = {mark: rows for mark, rows in self._marks.items() if mark <= length}
+        twin._marks = marks
         return twin
+
+    def _marks_up_to(self, length: int) -> dict[int, mx.array]:
+        """The cache has its own marks, before the unread rows, and may have dropped others."""
+        marks = self._marks.items()
+        return {at: rows for at, rows in marks if at <= length and self._can_rewind(at - len(rows))}
+
+    def _can_rewind(self, length: int) -> bool:
+        return self.cache.resumable(length) == length
 
 
 class TappingDrafter(ABC):
