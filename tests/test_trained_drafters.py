@@ -3,6 +3,7 @@
 import functools
 import io
 import logging
+import os
 
 import mlx.core as mx
 import numpy as np
@@ -464,6 +465,16 @@ def test_auto_falls_back_to_lookup_with_a_warning(make_engine, tmp_path, monkeyp
     assert engine.info.drafter == "lookup"
     assert "lookup alone" in caplog.text and "norm.weight" in caplog.text
     assert not start(engine, PROMPT).cache.taps
+
+
+def test_auto_does_without_a_drafter_that_memory_cannot_hold(
+    make_engine, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setitem(catalog.PAIRS, "Tiny-1B", write(tmp_path / "drafter", *stored("dflash")))
+    os.truncate(tmp_path / "drafter" / "model.safetensors", 1 << 30)  # sparse
+    model = write_target(tmp_path / "tiny-1b", "qwen3")
+    assert make_engine(model, rows=4, memory=1 << 30).info.drafter == "lookup"
+    assert "of memory is too little" in caplog.text
 
 
 @pytest.mark.parametrize(("name", "warnings"), [("dflash", 0), ("lilicorr-nvfp4", 1)])

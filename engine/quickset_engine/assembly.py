@@ -40,7 +40,7 @@ class Parts:
         if target.no_trees:
             log.warning("Serving %s by plain decoding, because %s", model, target.no_trees)
         choice = "none" if target.no_trees else options.drafter
-        drafter, drafters = load_drafters(choice, checkpoint, target, ops)
+        drafter, drafters = load_drafters(choice, checkpoint, target, ops, memory)
         ops.trials.close()
         holders: list[Model | Drafter] = [target, *drafters]
         memory.settle(lambda tokens, rows: sum(h.footprint(tokens, rows) for h in holders))

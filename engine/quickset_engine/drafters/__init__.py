@@ -4,6 +4,7 @@ import logging
 
 from ..catalog import drafter_for
 from ..errors import LoadError
+from ..memory import Memory
 from ..models import Checkpoint, Model, load_model
 from ..ops import Ops, reference
 from .draft_model import ModelDrafter
@@ -20,20 +21,22 @@ CACHED_BYTES = 32 << 20  # smaller weights stay in the processor's cache
 
 
 def load_drafters(
-    choice: str, target: Checkpoint, model: Model, ops: Ops
+    choice: str, target: Checkpoint, model: Model, ops: Ops, memory: Memory
 ) -> tuple[str, list[Drafter]]:
     """What `choice` came to, and its drafters in the order in which they run."""
     if choice == "none":
         return choice, []
     if choice == "auto":
         try:
-            return load_drafters(_partner(target), target, model, ops)
+            return load_drafters(_partner(target), target, model, ops, memory)
         except LoadError as error:
             log.warning("Drafting by lookup alone: %s", error)
             choice = "lookup"
     if choice == "lookup":
         return choice, [LookupDrafter()]
     draft = Checkpoint(choice)
+    if not has_mtp_head(draft):  # of such a checkpoint, the head alone may be read
+        memory.require(target.weight_bytes + draft.weight_bytes)
     drafter = load_trained(draft, target, model, ops) or _draft_model(draft, target, ops)
     return choice, [LookupDrafter(), drafter]
 
