@@ -165,7 +165,7 @@ def test_a_resumed_sequence_guesses_as_a_cold_one(load, name):
     engine, drafter = load(name)
     assert drafter.rewinds == (name == "dspark-deepspec")
     opening = [*TEXT * 3, engine.tokenizer.eos_token_id]
-    first = [*opening, *TEXT * 3]
+    first = [*opening, *TEXT * 7]
     reply, *_ = run(engine, first, max_tokens=9, ignore_eos=True)
     for prompt, reused in (
         ([*opening, *TEXT[::-1]], len(opening)),  # it parts at a message's end
@@ -183,8 +183,8 @@ def test_every_length_that_a_context_offers_is_right(load, name):
     """Through many marks, some of them close together, and windows that slide past them."""
     engine, drafter = load(name)
     rng, seq = np.random.default_rng(0), start(engine, PROMPT)
-    context, taps = drafter.new_state(), mx.random.normal((900, 64), key=mx.random.key(0))
-    seq.tokens = tokens = rng.integers(256, size=901).tolist()
+    context, taps = drafter.new_state(), mx.random.normal((999, 64), key=mx.random.key(0))
+    seq.tokens = tokens = rng.integers(256, size=1000).tolist()
 
     def read(context, end):
         seq.drafting[name], seq.tokens = context, tokens[: end + 1]
@@ -197,14 +197,16 @@ def test_every_length_that_a_context_offers_is_right(load, name):
         read(context, context.length + int(rng.choice([3, 9, 140]))).mark()
         if rng.random() < 0.3:
             context = context.fork(context.resumable(context.length - 2))
-    lengths = {context.resumable(limit) for limit in range(0, context.length, 7)}
-    assert len(lengths) > 2
-    for length in sorted(lengths)[:6]:
-        found = []
-        for state in context.fork(length), drafter.new_state():
-            read(state, length + 1)
-            found.append(guesses(drafter, seq)[()])
-        assert found[0] == pytest.approx(found[1], abs=1e-4)
+    read(context, context.length + 40)
+    _, *lengths = sorted({context.resumable(n) for n in range(context.length + 1)})
+    assert lengths[0] < 200 and len(lengths) > 3
+    for length in {*lengths[:4], *lengths[-2:]}:
+        tokens[length] ^= 1  # the sequence that resumes has another token here
+        read(context.fork(length), length)
+        resumed = guesses(drafter, seq)[()]
+        read(drafter.new_state(), length)
+        assert resumed == pytest.approx(guesses(drafter, seq)[()], abs=1e-4)
+        tokens[length] ^= 1
 
 
 @pytest.mark.parametrize("name", STATES)
