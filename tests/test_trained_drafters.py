@@ -14,6 +14,7 @@ import tiny
 from drafting import BLOCKS, DRAFTERS, FIXTURES, expected, guesses, stored, write, write_target
 from helpers import floats, run
 from quickset_engine import LoadError, Request, Sampling, catalog
+from quickset_engine.budget import MAX_ROWS
 from quickset_engine.builder import Node
 from quickset_engine.drafters import MAX_QUEUED, Ask
 from quickset_engine.drafters.trained.config import BlockConfig, Reach
@@ -152,7 +153,7 @@ def test_the_context_survives_chunks_and_skipped_rounds(load, name):
     engine._parts.memory._chunk = 24
     seq = start(engine, TEXT * 3)
     assert_as_fresh(engine, drafter, seq)
-    for rounds, drafters in (4, [drafter]), (3, []), (2, [drafter]), (40, []):
+    for rounds, drafters in (4, [drafter]), (3, []), (2, [drafter]), (MAX_ROWS + 6, []):
         engine._planner.drafters = drafters
         for _ in range(rounds):
             engine.step()
@@ -200,7 +201,7 @@ def test_every_length_that_a_context_offers_is_right(load, name):
     read(context, context.length + 40)
     _, *lengths = sorted({context.resumable(n) for n in range(context.length + 1)})
     assert lengths[0] < 200 and len(lengths) > 3
-    for length in {*lengths[:4], *lengths[-2:]}:
+    for length in {*lengths[:7], lengths[-1]}:
         tokens[length] ^= 1  # the sequence that resumes has another token here
         read(context.fork(length), length)
         resumed = guesses(drafter, seq)[()]

@@ -77,10 +77,9 @@ def _stack_experts(tensors: Tensors) -> Tensors:
         elif part == "down_proj":
             tensors[f"{mlp}.switch_mlp.down_proj.weight"] = tensors.pop(name)
         elif part == "gate_up_proj":
-            for half, weight in zip(
-                ("gate", "up"), mx.split(tensors.pop(name), 2, -2), strict=True
-            ):
-                tensors[f"{mlp}.switch_mlp.{half}_proj.weight"] = mx.contiguous(weight)
+            gate, up = map(mx.contiguous, mx.split(tensors.pop(name), 2, axis=-2))
+            tensors[f"{mlp}.switch_mlp.gate_proj.weight"] = gate
+            tensors[f"{mlp}.switch_mlp.up_proj.weight"] = up
     return tensors | {name: mx.stack([s[i] for i in sorted(s)]) for name, s in stacks.items()}
 
 
