@@ -126,4 +126,5 @@ def test_the_wheel_serves_outside_the_checkout(home, best_ops, checkpoint, tmp_p
     assert subprocess.check_output([sys.executable, "-c", where], env=env).count(b"/site/") == 2
     with server_process(tmp_path / "log", home, "--model", checkpoint(), env=env) as server:
         assert server.http.get("/health").json()["kernels"] == best_ops.backend
+        assert server.http.get("/").is_success and server.http.get("/page/chat.js").is_success
         assert server.chat(max_tokens=3, seed=1).usage.completion_tokens == 3

@@ -4,7 +4,7 @@ import { $ } from "./dom.js";
 
 export async function modelName() {
   const { data } = await (await request("v1/models")).json();
-  return data[0].id;
+  return data[0].id.split("/").findLast(Boolean);
 }
 
 /** The chunks of a streamed chat completion. */

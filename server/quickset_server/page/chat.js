@@ -10,6 +10,7 @@ const composer = $("#composer");
 const input = composer.elements.message;
 let conversation = newConversation();
 let running = null; // the AbortController of the reply under way
+let follows = true; // whether the view stays at the bottom
 
 function newConversation() {
   return { session: crypto.getRandomValues(new Uint32Array(2)).join("-"), messages: [] };
@@ -31,7 +32,7 @@ async function send(content) {
   const question = { role: "user", content };
   const reply = new Reply();
   $("#turns").append(html("p", { class: "question" }, content), reply.element);
-  $("main").scrollTop = 0; // its bottom
+  follows = true;
   setRunning(new AbortController());
   try {
     const chunks = chat(requestFor([...messages, question]), session, running.signal);
@@ -82,5 +83,15 @@ $("#clear").onclick = () => {
   dismiss();
   input.focus();
 };
+
+const view = $("main");
+let lastTop = 0;
+view.onscroll = () => {
+  const isAtBottom = view.scrollHeight - view.scrollTop - view.clientHeight < 8;
+  follows = isAtBottom || (follows && view.scrollTop >= lastTop);
+  lastTop = view.scrollTop;
+};
+const resizes = new ResizeObserver(() => follows && view.scrollTo(0, view.scrollHeight));
+for (const element of [view, $("#turns")]) resizes.observe(element);
 
 $("#model").textContent = await modelName().catch((error) => error.message);

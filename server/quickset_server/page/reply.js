@@ -2,7 +2,7 @@
 
 import { html } from "./dom.js";
 import { Prose } from "./prose.js";
-import { inspect } from "./round.js";
+import { inspect, rowThatGuessed } from "./round.js";
 
 export class Reply {
   rounds = []; // the traces. Number 0 is the first token's, which comes from reading the prompt
@@ -11,6 +11,7 @@ export class Reply {
   #written = ""; // all tokens' text, with the markers that the server takes out of the deltas
   #tokens = [];
   #totals = { tokens: 0, rounds: 0, decode_ms: 0 };
+  #tallest = 4; // the guesses that a bar of full height stands for
   #frame = 0;
 
   #fold = html("details", { hidden: "" }, html("summary", {}, "Thinking"), this.thinking.element);
@@ -53,7 +54,7 @@ export class Reply {
     const round = this.rounds.push(trace) - 1;
     for (const [index, { text }] of trace.tokens.entries()) {
       const start = this.#written.length;
-      const isGuessed = index < trace.tokens.length - 1;
+      const isGuessed = rowThatGuessed(trace, index) >= 0;
       this.#written += text;
       this.#tokens.push({ start, end: this.#written.length, round, isGuessed });
     }
@@ -61,6 +62,8 @@ export class Reply {
     if (round === 0) return;
     const bar = html("i", { "data-round": round });
     bar.style.setProperty("--guessed", trace.tokens.length - 1);
+    this.#tallest = Math.max(this.#tallest, trace.tokens.length - 1);
+    this.#bars.style.setProperty("--tallest", this.#tallest);
     this.#bars.append(bar);
     this.#bars.hidden = false;
   }

@@ -2,7 +2,7 @@
 
 import { $, count, svg } from "./dom.js";
 
-const [CHARACTER, PADDING, GAP, HEIGHT, LINE] = [7.3, 8, 20, 22, 28]; // in pixels
+const [CHARACTER, PADDING, GAP, HEIGHT, LINE] = [7.3, 8, 18, 33, 39]; // in pixels
 const panel = $("#round");
 let shown = null;
 
@@ -43,24 +43,30 @@ addEventListener("keydown", ({ key, target }) => {
   if (shown && step !== undefined && !target.matches("input, textarea")) move(step);
 });
 
+/** The row that guessed a round's token, or -1. The last has one only where the reply ends. */
+export const rowThatGuessed = ({ rows, path, tokens }, index) =>
+  rows.findIndex((row) => row.parent === path[index] && row.id === tokens[index].id);
+
 /** The trace's rows as nested nodes, and after the accepted path the model's own token. */
-function grow({ rows, path, tokens }) {
-  const node = (kind, { token, score, sources }) => ({
-    kind,
-    label: token.replaceAll("\n", "↵").replaceAll("\t", "⇥").replaceAll(" ", "·"),
-    note: kind === "own" || kind === "anchor" ? "" : `${Math.round(100 * score)}%`,
-    hint: { own: "The model's own", anchor: "The last token so far" }[kind] ?? origin(score, sources),
-    children: [],
-  });
+function grow(trace) {
+  const { rows, tokens } = trace;
+  const path = [...trace.path, rowThatGuessed(trace, tokens.length - 1)];
   const nodes = rows.map((row, index) =>
-    node(index === 0 ? "anchor" : path.includes(index) ? "accepted" : "rejected", row),
+    newNode(index === 0 ? "anchor" : path.includes(index) ? "accepted" : "rejected", row),
   );
   for (const [index, { parent }] of rows.entries()) {
     nodes[parent]?.children[path.includes(index) ? "unshift" : "push"](nodes[index]);
   }
-  const own = node("own", tokens.at(-1));
-  nodes[path.at(-1)]?.children.unshift(own);
+  const own = newNode("own", tokens.at(-1));
+  if (path.at(-1) < 0) nodes[path.at(-2)]?.children.unshift(own);
   return nodes[0] ?? own;
+}
+
+function newNode(kind, { token, score, sources }) {
+  const label = token.replaceAll("\n", "↵").replaceAll("\t", "⇥").replaceAll(" ", "·");
+  const role = { anchor: "The last token so far", own: "The model's own" }[kind];
+  const note = role ? "" : `${Math.round(100 * score)}%`;
+  return { kind, label, note, hint: role ?? origin(score, sources), children: [] };
 }
 
 function origin(score, sources) {
@@ -73,7 +79,7 @@ function draw(root) {
   const columns = []; // the width at each depth
   let lines = 0;
   (function place(node, depth) {
-    const characters = [...`${node.label} ${node.note}`.trim()].length;
+    const characters = Math.max([...node.label].length, node.note.length);
     Object.assign(node, { depth, y: lines * LINE + 1, width: characters * CHARACTER + 2 * PADDING });
     columns[depth] = Math.max(columns[depth] ?? 0, node.width);
     nodes.push(node);
@@ -85,8 +91,10 @@ function draw(root) {
   for (const node of nodes) node.x = left(node.depth);
   // In reverse, so that the accepted path is painted over the branches that leave it.
   const edges = nodes.flatMap((node) => node.children.map((child) => edge(node, child))).reverse();
-  const size = { width: left(columns.length) - GAP + 1, height: (lines - 1) * LINE + HEIGHT + 2 };
-  return svg("svg", size, edges, nodes.map(box));
+  const [width, height] = [left(columns.length) - GAP + 1, (lines - 1) * LINE + HEIGHT + 2];
+  const drawing = svg("svg", { width, viewBox: `0 0 ${width} ${height}` }, edges, nodes.map(box));
+  drawing.style.minWidth = `${0.8 * width}px`; // it shrinks a little to fit, and then scrolls
+  return drawing;
 }
 
 function edge(parent, child) {
@@ -101,7 +109,7 @@ function box({ kind, label, note, hint, x, y, width }) {
     { class: kind, transform: `translate(${x} ${y})` },
     svg("title", {}, hint),
     svg("rect", { width, height: HEIGHT, rx: 6 }),
-    svg("text", { x: PADDING, y: 15 }, label),
-    svg("text", { class: "score", x: width - PADDING, y: 15 }, note),
+    svg("text", { x: width / 2, y: note ? 15 : 20 }, label),
+    svg("text", { class: "score", x: width / 2, y: 27 }, note),
   );
 }
