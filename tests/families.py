@@ -44,6 +44,9 @@ FAMILIES = {
     "glm": Family(_template("<arg_key>"), CALL, ["<arg_key>", "</arg_key>"]),
     "generic": Family(tiny.TEMPLATE, [], []),
     "opened": Family(tiny.TEMPLATE + "<think>\n", THINK, []),
+    "no system": Family(
+        tiny.TEMPLATE.replace("messages", "messages if m.role != 'system'"), [], []
+    ),
     "base": Family(None, [], []),
 }
 

@@ -148,6 +148,10 @@ def test_all_parts_and_the_developer_role_reach_the_prompt(server):
         ({"top_logprobs": 1}, "logprobs"),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
         ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "#"}}}},
+            "no text matches",
+        ),
         ({"tools": [{"type": "custom"}]}, "tools[0].type"),
         ({"tool_choice": "required"}, "tool"),
         ({"tool_choice": {"type": "function", "function": {"name": "absent"}}}, "absent"),

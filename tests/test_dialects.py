@@ -26,6 +26,7 @@ PARAMETERS = {
     "properties": {"text": {"type": "string"}, "meta": {"type": "object"}},
     "required": ["text"],
 }
+CHAIN = {str(i): {"items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(1600)}
 ARGUMENTS = {"text": 'a "🦊" <b> \\ }\n', "meta": {"k": [1, None]}}
 
 
@@ -257,6 +258,18 @@ def test_calls_and_results_in_the_history(serve, name, call, result):
         assert piece in prompt
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("generic", "system A|user B|system C|user D"), ("no system", "user A  B  C  D")],
+)
+def test_a_system_message_is_never_dropped(serve, name, expected):
+    messages = [
+        {"role": r, "content": c} for r, c in zip(["system", "user"] * 2, "ABCD", strict=True)
+    ]
+    prompt = prompt_of(serve(name, "ok"), messages=messages)
+    assert expected in prompt.replace("<|im_end|>\n<|im_start|>", "|").replace("\n", " ")
+
+
 THOUGHTS = {
     "hermes": "<think>\nHm, so.\n</think>\n\n",
     "opened": "Hm, so.\n</think>\n\n",
@@ -326,6 +339,8 @@ def test_white_space_is_bounded(serve):
         ({"type": "integer", "minimum": 3, "maximum": 1}, "Unsatisfiable"),
         ({"$ref": "#/nowhere"}, "nowhere"),
         ({"type": "text"}, "text"),
+        ({"$ref": "#/$defs/0", "$defs": CHAIN}, "too many definitions"),
+        ({"enum": list(range(5000))}, "5000 values"),
     ],
 )
 def test_a_schema_that_cannot_be_enforced(serve, schema, cause):

@@ -13,6 +13,7 @@ from .dialects import Dialect
 RESERVED = {"self", "conversation", "conversations", "messages", "tools", "chat_template"}
 RESERVED |= {"add_generation_prompt", "continue_final_message", "tokenize", "tokenizer_kwargs"}
 RESERVED |= {"padding", "truncation", "max_length"}
+PROBE = "Is this line shown?"
 
 
 class Prompter:
@@ -20,6 +21,11 @@ class Prompter:
         self._tokenizer = tokenizer
         self._context = context
         self._max_characters = context * max(map(len, tokenizer.get_vocab()))
+        system, user = message("system", PROBE), message("user", "Hi")
+        self._takes_system = self._shows_probe([system, user])
+        self._takes_later_system = self._shows_probe(
+            [user, message("assistant", "Hi"), system, user]
+        )
 
     def chat(self, dialect: Dialect) -> list[int]:
         if not self._tokenizer.has_chat_template:
@@ -33,7 +39,7 @@ class Prompter:
                     f"chat_template_kwargs cannot set {name:.50}", "chat_template_kwargs"
                 )
         options = {**dialect.template_options(), **dialect.chat.template_options}
-        messages = _with_one_system(dialect.messages())
+        messages = self._fit_system(dialect.messages())
         try:
             text = self._tokenizer.apply_chat_template(
                 messages, add_generation_prompt=True, tokenize=False, **options
@@ -57,9 +63,27 @@ class Prompter:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
+    def _shows_probe(self, messages: list[Json]) -> bool:
+        try:
+            return PROBE in self._tokenizer.apply_chat_template(messages, tokenize=False)
+        except Exception:
+            return False
 
-def _with_one_system(messages: Sequence[Json]) -> list[Json]:
-    """Many templates drop or refuse a second system message."""
-    if len(opening := system_texts(messages)) < 2:
-        return list(messages)
-    return [message("system", "\n\n".join(opening)), *messages[len(opening) :]]
+    def _fit_system(self, messages: Sequence[Json]) -> list[Json]:
+        """Many templates drop or refuse a system message that is not the first, and some any.
+
+        So the opening ones become one, and one that the template would not show is the user's.
+        """
+        if len(opening := system_texts(messages)) > 1:
+            messages = [message("system", "\n\n".join(opening)), *messages[len(opening) :]]
+        fitted: list[Json] = []
+        follows_moved = False
+        for turn in messages:
+            is_shown = self._takes_later_system if fitted else self._takes_system
+            if is_moved := turn["role"] == "system" and not is_shown:
+                turn = message("user", turn["content"])
+            if (is_moved or follows_moved) and fitted and fitted[-1]["role"] == turn["role"]:
+                turn = message("user", f"{fitted.pop()['content']}\n\n{turn['content']}")
+            fitted.append(turn)
+            follows_moved = is_moved
+        return fitted

@@ -75,11 +75,11 @@ class Dialect(ABC):
     def grammar(self) -> Grammar | None:
         if not self.chat.is_enforced:
             return None
+        if self.chat.schema is not None:  # alone, since a thought before it can hide a fault
+            self._compile(self._answer_rule, "the schema", "response_format")
         with suppress(RequestError):
             return self._compile(self._reply_rule)
-        # Only now is it worth compiling the parts, to find the one at fault.
-        if self.chat.schema is not None:
-            self._compile(self._answer_rule, "the schema", "response_format")
+        # Only now is it worth compiling each tool, to find the one at fault.
         self._callable = [self._enforceable(tool) for tool in self._callable]
         return self._compile(self._reply_rule)
 

@@ -18,7 +18,7 @@ To use one, reply in exactly this form, once for each call:
 <tool_call>
 {{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
 </tool_call>
-Results come back between <tool_response> tags. If no tool is needed, answer as usual."""
+If no tool is needed, answer as usual."""
 
 
 class Hermes(Dialect):

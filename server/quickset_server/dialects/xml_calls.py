@@ -19,7 +19,7 @@ from ..conversation import Json, Tool
 from .dialect import Dialect
 from .json_calls import dumps
 from .reader import Parse, Reader
-from .rules import Rules, either
+from .rules import Rules, check_size, either
 
 END = "</parameter>"
 PYTHON = {"True": "true", "False": "false", "None": "null"}  # as the template prints history
@@ -30,7 +30,7 @@ OBJECT = NOTES | DEFINITIONS | {"properties", "required", "additionalProperties"
 
 class Xml(Dialect):
     def _call_rule(self, rules: Rules, tool: Tool) -> str:
-        schema = tool.parameters
+        check_size(schema := tool.parameters)
         properties, required = _properties(schema), schema.get("required", [])
         fits = isinstance(required, list) and all(name in list(properties) for name in required)
         if not fits or schema.keys() - OBJECT or '"$ref": "#"' in dumps(schema):
