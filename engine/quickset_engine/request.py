@@ -115,6 +115,7 @@ class Update:
     predicted_tokens: int = 0  # of the request's prediction, that the reply has used so far
     error: Exception | None = None
     trace: Trace | None = None  # on request
+    stop: str | None = None  # the stop string that ended the reply
 
 
 @dataclass(frozen=True)

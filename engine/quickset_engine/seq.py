@@ -142,4 +142,5 @@ class Seq:
             self.prediction.accepted if self.prediction else 0,
             self.error,
             trace,
+            self.writer.stop,
         )

@@ -92,6 +92,10 @@ class Writer:
         self.remaining = max_tokens
         self.finish_reason: FinishReason | None = None
 
+    @property
+    def stop(self) -> str | None:
+        return self._matcher.matched
+
     def push(self, token: int) -> str:
         """The text that this token releases. Sets `finish_reason` if the token is the last."""
         self.remaining -= 1

@@ -63,9 +63,11 @@ class Access:
         if self._key is None or request.scope["path"] in OPEN_PATHS:
             return
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        given = token.strip() if scheme.lower() == "bearer" else ""
-        if not secrets.compare_digest(given.encode("latin-1"), self._key.encode()):
-            message = "the API key is wrong" if given else "send the API key as a Bearer token"
+        bearer = token.strip() if scheme.lower() == "bearer" else ""
+        given = [key.encode("latin-1") for key in (bearer, request.headers.get("x-api-key")) if key]
+        if not any(secrets.compare_digest(key, self._key.encode()) for key in given):
+            missing = "send the API key as a Bearer token, or in x-api-key"
+            message = "the API key is wrong" if given else missing
             headers = {"WWW-Authenticate": "Bearer"}
             raise ApiError(401, message, code="invalid_api_key", headers=headers)
 

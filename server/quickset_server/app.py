@@ -11,11 +11,13 @@ from quickset_engine import RequestError
 
 from . import page
 from .access import protect
+from .anthropic.messages import Messages
 from .config import Config
 from .conversation import Json
 from .errors import ApiError, refuse
 from .openai.chat import ChatCompletions
 from .openai.completions import Completions
+from .openai.responses import Responses
 from .service import Service
 from .worker import Worker
 
@@ -45,6 +47,11 @@ def create_app(worker: Worker, config: Config) -> FastAPI:
         ChatCompletions(service, config).create
     )
     app.post("/v1/completions", dependencies=generating)(Completions(service, config).create)
+    responses, messages = Responses(service, config), Messages(service, config)
+    app.post("/v1/responses", dependencies=generating)(responses.create)
+    app.api_route("/v1/responses/{name}", methods=["GET", "DELETE"])(responses.stored)
+    app.post("/v1/messages", dependencies=generating)(messages.create)
+    app.post("/v1/messages/count_tokens")(messages.count_tokens)
 
     @app.get("/v1/models")
     async def list_models() -> Json:

@@ -1,9 +1,12 @@
 """What a protocol asks for, in no protocol's own terms."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
+
+from pydantic_core import from_json
 
 from quickset_engine import RequestError, Sampling
 
@@ -33,6 +36,7 @@ class Chat:
     parallel_calls: bool = True
     schema: Json | None = None  # that an answer has to match
     effort: str | None = None  # "none" turns thinking off, and None leaves it to the template
+    effort_is_binding: bool = True  # a model that does not think then refuses it
     template_options: Mapping[str, Any] = field(default_factory=dict)
     prediction: str = ""
 
@@ -86,6 +90,15 @@ def message(role: str, content: str, **others: Any) -> Json:
 def system_texts(messages: Sequence[Json]) -> list[str]:
     """Of the system messages that open a conversation."""
     return [turn["content"] for turn in takewhile(lambda m: m["role"] == "system", messages)]
+
+
+def decoded(arguments: str | Json) -> Json:
+    """Templates want a mapping. Text that is none, as from a call that was cut off, is kept."""
+    value = arguments or {}
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = from_json(value, allow_inf_nan=False)
+    return value if isinstance(value, dict) else {"arguments": arguments}
 
 
 def call(call_id: str, name: str, arguments: Json) -> Json:

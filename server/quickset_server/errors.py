@@ -11,6 +11,16 @@ from quickset_engine import RequestError
 
 log = logging.getLogger(__name__)
 
+ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
 
 class ApiError(Exception):
     def __init__(
@@ -47,9 +57,16 @@ class ApiError(Exception):
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
 
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        # There is no field for a code, so clients know this one by Anthropic's words for it.
+        opening = "prompt is too long: " if self.code == "context_length_exceeded" else ""
+        return {"type": "error", "error": {"type": kind, "message": f"{opening}{self}"}}
+
 
 async def refuse(request: Request, cause: Exception) -> Response:
     error, path = ApiError.of(cause), request.scope["path"]
     log.warning("%s %.200r: %d %.300r", request.method, path, error.status, str(error))
     request.app.state.metrics.refusals.labels(error.status).inc()
-    return JSONResponse(error.openai_body(), error.status, error.headers)
+    body = error.anthropic_body() if path.startswith("/v1/messages") else error.openai_body()
+    return JSONResponse(body, error.status, error.headers)

@@ -54,6 +54,7 @@ class Arguments:
 @dataclass(frozen=True)
 class Finish:
     reason: Literal["stop", "length", "tool_calls"]
+    stop: str | None = None  # the stop string that matched
 
 
 Event = Echo | Round | Reasoning | Text | CallStart | Arguments | Finish

@@ -71,7 +71,7 @@ class PlainTranscript:
 def _finish(update: Update, called: bool = False) -> Finish:
     if update.finish_reason == "length":
         return Finish("length")
-    return Finish("tool_calls" if called else "stop")
+    return Finish("tool_calls" if called else "stop", update.stop)
 
 
 class Generation:

@@ -41,6 +41,10 @@ class Service:
         ]
         return self._start(settings, choices)
 
+    async def count(self, chat: Chat) -> int:
+        """The tokens of a chat's prompt."""
+        return len(await run_in_threadpool(self.prompter.chat, dialect_for(self._traits, chat)))
+
     async def complete(
         self, prompts: Sequence[Prompt], settings: Settings, echo: bool
     ) -> Generation:

@@ -56,7 +56,7 @@ class Dialect(ABC):
     def _effort_options(self, effort: str) -> Json:
         if effort == "none":
             return {"enable_thinking": False}
-        if not self.model.thinks:
+        if self.chat.effort_is_binding and not self.model.thinks:
             raise RequestError("reasoning_effort: this model does not think", "reasoning_effort")
         return {"enable_thinking": True, "reasoning_effort": effort}
 

@@ -13,7 +13,11 @@ from ..bodies import Schema
 from ..conversation import Chat, Json, Settings, Tool, call, message
 from .schema import Common
 
+MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 
 
 def _join_parts(content: Any, separator: str = "\n") -> Any:
@@ -80,7 +84,7 @@ class Message(Schema):
 
 
 class Function(Schema):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+    name: ToolName
     description: str = ""
     parameters: Json = Field({"type": "object", "properties": {}})
     strict: bool = False
@@ -143,7 +147,7 @@ class Prediction(Schema):
     content: Annotated[str, BeforeValidator(lambda content: _join_parts(content, ""))]
 
 
-def _typed(choice: Any) -> Any:
+def typed(choice: Any) -> Any:
     return {"type": choice} if isinstance(choice, str) else choice
 
 
@@ -159,18 +163,16 @@ class ChatRequest(Common):
         "echo": (False,),
     }
 
-    messages: Annotated[list[Message], Field(min_length=1, max_length=10_000)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_tokens: Annotated[int | None, Field(ge=1)] = None
     max_completion_tokens: Annotated[int | None, Field(ge=1)] = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP)] = 0
     response_format: ResponseFormat = ResponseFormat(type="text")
     tools: Tools = Field([])
-    tool_choice: Annotated[ToolChoice, BeforeValidator(_typed)] = ToolChoice(type="auto")
+    tool_choice: Annotated[ToolChoice, BeforeValidator(typed)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: Json = Field({})
     prediction: Prediction | None = None
     trace: bool = False

@@ -1,0 +1,1 @@
+"""Anthropic's Messages protocol, as a translation to a `Chat` and from its events."""

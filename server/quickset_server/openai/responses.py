@@ -1,0 +1,159 @@
+"""POST /v1/responses."""
+
+import time
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ..bodies import read_body
+from ..config import Config
+from ..conversation import Json, Settings
+from ..errors import ApiError
+from ..generation import Generation
+from ..parts import Part, PartedReply
+from ..service import Service
+from .responses_schema import STATELESS, ResponseRequest
+from .responses_tools import custom_input, full_name
+
+# For each type of item: how its id begins, what its events are called, and the field they fill.
+ITEMS = {
+    "reasoning": ("rs", "reasoning_text", "text"),
+    "message": ("msg", "output_text", "text"),
+    "function_call": ("fc", "function_call_arguments", "arguments"),
+    "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+}
+
+
+class Responses:
+    def __init__(self, service: Service, config: Config) -> None:
+        self._service = service
+        self._config = config
+
+    async def create(self, http: Request) -> Response:
+        arrival, info = time.perf_counter(), self._service.info
+        body = await read_body(http, ResponseRequest)
+        settings = body.settings(info.sampling, arrival)
+        generation = await self._service.chat(body.chat(), settings)
+        reply = ResponseReply(generation, body, settings, info.name)
+        return await reply.send(http, body.stream, self._config)
+
+    async def stored(self) -> None:
+        raise ApiError(404, STATELESS, code="unsupported")
+
+
+class ResponseReply(PartedReply):
+    def __init__(
+        self, generation: Generation, body: ResponseRequest, settings: Settings, model: str
+    ) -> None:
+        super().__init__(generation)
+        self._serial = settings.name.partition("-")[2]
+        self._numbers = count()
+        self._tools = {full_name(space, t.name): (space, t) for space, t in body.members()}
+        self._head = body.echo() | {
+            "id": settings.name,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "temperature": settings.sampling.temperature,
+            "top_p": settings.sampling.top_p,
+            "error": None,
+        }
+
+    def whole(self) -> Json:
+        is_cut = self.finish is not None and self.finish.reason == "length"
+        return self._head | {
+            "status": _status(not is_cut) if self.finish else "in_progress",
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "output": [self._item(part) for part in self.parts],
+            "usage": self.finish and self._usage(),
+        }
+
+    def opening(self) -> Iterator[Json]:
+        yield self._event("created", response=self.whole())
+        yield self._event("in_progress", response=self.whole())
+
+    def start(self, part: Part) -> Iterator[Json]:
+        item = self._item(part) | {"status": "in_progress"}
+        empty: Json = {} if part.kind == "call" else {"content": []}
+        yield self._event("output_item.added", output_index=part.index, item=item | empty)
+        if empty:
+            yield self._event("content_part.added", **self._place(part), part=_content(part))
+
+    def delta(self, part: Part, text: str) -> Iterator[Json]:
+        if self._type(part) != "custom_tool_call":  # whose input is known once its JSON is whole
+            yield self._text_event(part, "delta", delta=text)
+
+    def stop(self, part: Part) -> Iterator[Json]:
+        item = self._item(part)
+        field = ITEMS[item["type"]][2]
+        if field == "input":
+            yield self._text_event(part, "delta", delta=item[field])
+        yield self._text_event(part, "done", **{field: item.get(field, part.text)})
+        if part.kind != "call":
+            yield self._event("content_part.done", **self._place(part), part=_content(part))
+        yield self._event("output_item.done", output_index=part.index, item=item)
+
+    def closing(self) -> Iterator[Json]:
+        response = self.whole()
+        yield self._event(response["status"], response=response)
+
+    def failure(self, error: ApiError) -> Json:
+        cause = {"code": error.code or "server_error", "message": str(error)}
+        return self._event("failed", response=self.whole() | {"status": "failed", "error": cause})
+
+    def _event(self, name: str, **fields: Any) -> Json:
+        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+
+    def _text_event(self, part: Part, stage: str, **fields: Any) -> Json:
+        fields |= self._place(part) | ({"logprobs": []} if part.kind == "text" else {})
+        return self._event(f"{ITEMS[self._type(part)][1]}.{stage}", **fields)
+
+    def _place(self, part: Part) -> Json:
+        place = {"item_id": self._id(part), "output_index": part.index}
+        return place if part.kind == "call" else place | {"content_index": 0}
+
+    def _id(self, part: Part) -> str:
+        return f"{ITEMS[self._type(part)][0]}_{self._serial}{part.index}"
+
+    def _type(self, part: Part) -> str:
+        if part.kind != "call":
+            return "message" if part.kind == "text" else "reasoning"
+        is_custom = part.name in self._tools and self._tools[part.name][1].type == "custom"
+        return "custom_tool_call" if is_custom else "function_call"
+
+    def _item(self, part: Part) -> Json:
+        kind = self._type(part)
+        item: Json = {"id": self._id(part), "type": kind, "status": _status(part.is_complete)}
+        if kind == "reasoning":
+            return item | {"summary": [], "content": [_content(part)]}
+        if kind == "message":
+            return item | {"role": "assistant", "content": [_content(part)]}
+        space, tool = self._tools.get(part.name, ("", part))  # a model may make up a name
+        item |= {"call_id": part.call_id, "name": tool.name}
+        item |= {"namespace": space} if space else {}
+        if kind == "function_call":
+            return item | {"arguments": part.text}
+        return item | {"input": custom_input(part.text)}
+
+    def _usage(self) -> Json:
+        usage = self.generation.usage
+        return {
+            "input_tokens": usage.prompt,
+            "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+            "output_tokens": usage.completion,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+            "total_tokens": usage.prompt + usage.completion,
+        }
+
+
+def _status(is_complete: bool) -> str:
+    return "completed" if is_complete else "incomplete"
+
+
+def _content(part: Part) -> Json:
+    if part.kind == "reasoning":
+        return {"type": "reasoning_text", "text": part.text}
+    return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": []}
