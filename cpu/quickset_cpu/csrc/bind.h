@@ -37,7 +37,8 @@ inline mx::Shape with_width(mx::Shape shape, int width) {
   return shape;
 }
 
-inline std::vector<array> with_optional(std::vector<array> inputs, const Optional& last, mx::Dtype dtype) {
+inline std::vector<array> with_optional(std::vector<array> inputs, const Optional& last,
+                                        mx::Dtype dtype) {
   if (last) inputs.push_back(mx::astype(*last, dtype));
   return inputs;
 }

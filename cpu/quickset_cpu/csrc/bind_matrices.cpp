@@ -4,7 +4,7 @@
 namespace quickset {
 namespace {
 
-using Dimensions = std::array<int, 5>;        // experts, outputs, inputs, bits, group
+using Dimensions = std::array<int, 5>;         // experts, outputs, inputs, bits, group
 using Matrix = std::tuple<array, Dimensions>;  // as `pack` returns it
 using Layer = std::tuple<Matrix, Optional>;    // with its bias
 
@@ -64,7 +64,8 @@ class Layers {
 // `affine` is empty, or the scales and the biases.
 Matrix pack_op(const array& weight, const std::vector<array>& affine, int bits) {
   require((weight.ndim() == 2 || weight.ndim() == 3) && weight.size() > 0, "pack: not a matrix");
-  Dimensions d{weight.ndim() == 3 ? weight.shape(0) : 1, weight.shape(-2), weight.shape(-1), bits, 0};
+  Dimensions d{weight.ndim() == 3 ? weight.shape(0) : 1, weight.shape(-2), weight.shape(-1), bits,
+               0};
   if (bits) {
     require((bits == 4 || bits == 8) && weight.dtype() == mx::uint32 && affine.size() == 2 &&
                 affine[0].shape() == with_width(weight.shape(), affine[0].shape(-1)) &&
@@ -160,10 +161,11 @@ array feed_forward_op(const array& x, const array& attended, const array& norm, 
   std::vector<array> inputs{x, norm, mx::astype(attended, x.dtype())};
   const Layers layers(mix_gate_up_down, x.dtype(), inputs);
   const Packed mix = layers[0], gate = layers[1], up = layers[2], down = layers[3];
-  require(attended.shape() == mx::Shape{1, mix.inputs / block.head_dim, block.rows, block.head_dim} &&
-              mix.outputs == block.width && gate.inputs == block.width && up.inputs == block.width &&
-              gate.outputs == down.inputs && up.outputs == down.inputs && down.outputs == block.width,
-          "feed_forward: a layer does not fit");
+  require(
+      attended.shape() == mx::Shape{1, mix.inputs / block.head_dim, block.rows, block.head_dim} &&
+          mix.outputs == block.width && gate.inputs == block.width && up.inputs == block.width &&
+          gate.outputs == down.inputs && up.outputs == down.inputs && down.outputs == block.width,
+      "feed_forward: a layer does not fit");
   return launch("feed_forward", x.shape(), x.dtype(), std::move(inputs),
                 [=](const Buffers& in, const Buffers& out) {
                   std::vector<Projection> projections = layers.projections(in);

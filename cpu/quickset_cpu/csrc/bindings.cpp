@@ -132,17 +132,18 @@ std::vector<array> recur_op(const array& state, const std::vector<array>& pendin
     dtypes.insert(dtypes.end(), {tree[4].dtype(), mx::float32});
   }
   const size_t t = 1 + pending.size();
-  return launch_several("recur", shapes, dtypes, inputs, [=](const Buffers& in, const Buffers& out) {
-    const auto records = [&](size_t i) {
-      return Records{in[i].as<float>(), in[i + 1].as<float>(), in[i + 2]};
-    };
-    Recurrence a = shape;
-    a.state = in[0].as<float>();
-    if (a.path_length) a.pending = records(1), a.path = in[4].as<int32_t>();
-    if (a.nodes) a.tree = records(t), a.parents = in[t + 3].as<int32_t>(), a.q = in[t + 4];
-    a.beta = optional_input(in, t + 5).as<float>();
-    recur(a, out[0].as<float>(), optional_input(out, 1), optional_input(out, 2).as<float>());
-  });
+  return launch_several(
+      "recur", shapes, dtypes, inputs, [=](const Buffers& in, const Buffers& out) {
+        const auto records = [&](size_t i) {
+          return Records{in[i].as<float>(), in[i + 1].as<float>(), in[i + 2]};
+        };
+        Recurrence a = shape;
+        a.state = in[0].as<float>();
+        if (a.path_length) a.pending = records(1), a.path = in[4].as<int32_t>();
+        if (a.nodes) a.tree = records(t), a.parents = in[t + 3].as<int32_t>(), a.q = in[t + 4];
+        a.beta = optional_input(in, t + 5).as<float>();
+        recur(a, out[0].as<float>(), optional_input(out, 1), optional_input(out, 2).as<float>());
+      });
 }
 
 array perturb_op(const array& logits, const array& keys, float temperature, int top_k, float top_p,
@@ -162,9 +163,10 @@ std::vector<array> top_op(const array& scores, int count) {
   const int rows = rows_of(scores), vocab = scores.shape(-1);
   require(count > 0 && count <= vocab, "top: count out of range");
   const mx::Shape shape = with_width(scores.shape(), count);
-  return launch_several("top", {shape, shape}, {mx::int32, mx::float32}, {floats(scores)}, [=](const Buffers& in, const Buffers& out) {
-    top(in[0], rows, vocab, count, out[0].as<int32_t>(), out[1].as<float>());
-  });
+  return launch_several("top", {shape, shape}, {mx::int32, mx::float32}, {floats(scores)},
+                        [=](const Buffers& in, const Buffers& out) {
+                          top(in[0], rows, vocab, count, out[0].as<int32_t>(), out[1].as<float>());
+                        });
 }
 
 }  // namespace

@@ -25,7 +25,8 @@ void swap_axes(Buffer from, int outer, int inner, int dim, Buffer to) {
 void add_to(Buffer sum, Buffer x, int size) {
   with_type(sum.dtype, [&]<class T>(T) {
     for (int i = 0; i < size; i += kLanes)
-      store(sum.as<T>() + i, load(sum.as<T>() + i, size - i) + load(x.as<T>() + i, size - i), size - i);
+      store(sum.as<T>() + i, load(sum.as<T>() + i, size - i) + load(x.as<T>() + i, size - i),
+            size - i);
   });
 }
 

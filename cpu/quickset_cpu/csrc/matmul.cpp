@@ -44,11 +44,13 @@ void matmul_experts(Buffer x, int rows, const int32_t* experts, Packed w, Buffer
   for (int first = 0, count; first < rows; first += count) {
     const int expert = experts[order[first]];
     for (count = 0; first + count < rows && experts[order[first + count]] == expert; ++count)
-      std::memcpy(gathered.as<char>() + count * x_row, x.as<char>() + order[first + count] * x_row, x_row);
+      std::memcpy(gathered.as<char>() + count * x_row, x.as<char>() + order[first + count] * x_row,
+                  x_row);
     const Projection projection{w, {}, results, std::clamp(expert, 0, w.experts - 1)};
     matmul(gathered, count, {&projection, 1});
     for (int i = 0; i < count; ++i)
-      std::memcpy(out.as<char>() + order[first + i] * out_row, results.as<char>() + i * out_row, out_row);
+      std::memcpy(out.as<char>() + order[first + i] * out_row, results.as<char>() + i * out_row,
+                  out_row);
   }
 }
 

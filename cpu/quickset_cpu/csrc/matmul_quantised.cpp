@@ -47,7 +47,9 @@ struct Nibbles {
 #endif
     return Ints(UnsignedShorts(sum) + products);
   }
-  static QUICKSET_INLINE Ints total(Ints sum) { return (Ints(Words(sum) << 16) >> 16) + (sum >> 16); }
+  static QUICKSET_INLINE Ints total(Ints sum) {
+    return (Ints(Words(sum) << 16) >> 16) + (sum >> 16);
+  }
 #endif
 };
 
@@ -94,7 +96,8 @@ struct Quantised {
     auto* rounded = reinterpret_cast<typename Dot::Rounded*>(to + kInputs);
     for (int i = 0; i < size; i += kLanes) {
       const Vec n = load(x + i) * factor + 0x1.8p23f - 0x1.8p23f;  // rounds to the nearest
-      const auto narrow = __builtin_convertvector(__builtin_convertvector(n, Ints), typename Dot::Narrow);
+      const auto narrow =
+          __builtin_convertvector(__builtin_convertvector(n, Ints), typename Dot::Narrow);
       std::memcpy(rounded + i, &narrow, sizeof narrow);
       sums += n;
     }
@@ -121,13 +124,14 @@ struct Quantised {
   template <int Rows>
   __attribute__((noinline)) static void run(Packed w, Block b) {
     constexpr int kWordBytes = 4 * kPanel;
-    const int header_bytes = 2 * kPanel * size_of(w.buffer.dtype), count = w.group * Dot::kBits / 32;
+    const int header_bytes = 2 * kPanel * size_of(w.buffer.dtype),
+              count = w.group * Dot::kBits / 32;
     for (int s = 0; s < b.steps; ++s) {
       const float* group = b.x;
       const char* header = b.weights;
       Ints dots[Rows][2];
-      QUICKSET_UNROLL for (int r = 0; r < Rows; ++r)
-        dots[r][0] = dots[r][1] = Ints{} + (Dot::kCentre ? read<int32_t>(group + kStart * Rows + r) : 0);
+      QUICKSET_UNROLL for (int r = 0; r < Rows; ++r) dots[r][0] = dots[r][1] =
+          Ints{} + (Dot::kCentre ? read<int32_t>(group + kStart * Rows + r) : 0);
       b.x += kInputs * Rows, b.weights += header_bytes;
       b.ahead.advance<kWordBytes>();
       int word = 0;

@@ -76,7 +76,8 @@ void multiply_panel(const float* staged, Tiling tiling, const Projection& p, int
       const size_t words = (size_t(first) * geometry.steps + step * height) * Format::words(w);
       const Prefetcher ahead{weights + kBlockBytes + t * bytes * share / 64, share};
       with_height<Format::kRows>(height, [&](auto rows) {
-        Format::template run<rows()>(w, {sums + first * kPanel, staged + words, weights, steps, ahead});
+        Format::template run<rows()>(
+            w, {sums + first * kPanel, staged + words, weights, steps, ahead});
       });
       first += height;
     }
@@ -95,11 +96,12 @@ void multiply(Buffer x, int rows, std::span<const Projection> projections) {
   const auto panels_of = [](const Projection& p) { return ceil_div(p.weight.outputs, kPanel); };
   int panels = 0;
   for (const Projection& p : projections) panels += panels_of(p);
-  parallel_for(panels, size_t(rows) * panels * kPanel * projections[0].weight.inputs, [&](int panel) {
-    const Projection* p = projections.data();
-    while (panel >= panels_of(*p)) panel -= panels_of(*p++);
-    multiply_panel<Format>(staged, tiling, *p, panel);
-  });
+  parallel_for(panels, size_t(rows) * panels * kPanel * projections[0].weight.inputs,
+               [&](int panel) {
+                 const Projection* p = projections.data();
+                 while (panel >= panels_of(*p)) panel -= panels_of(*p++);
+                 multiply_panel<Format>(staged, tiling, *p, panel);
+               });
 }
 
 }  // namespace quickset

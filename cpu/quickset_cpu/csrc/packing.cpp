@@ -9,7 +9,8 @@ namespace {
 
 template <class W>
 size_t float_index(int output, int input) {
-  if constexpr (std::is_same_v<W, bf16>) return (size_t(input / 2) * kPanel + output) * 2 + input % 2;
+  if constexpr (std::is_same_v<W, bf16>)
+    return (size_t(input / 2) * kPanel + output) * 2 + input % 2;
   return size_t(input) * kPanel + output;
 }
 
@@ -21,8 +22,8 @@ constexpr int place_in_word(int input, int bits) {
 template <int Bits>
 uint32_t interleave_word(uint32_t word) {
   uint32_t result = 0;
-  QUICKSET_UNROLL for (int i = 0; i < 32 / Bits; ++i)
-    result |= (word >> i * Bits & ((1 << Bits) - 1)) << place_in_word(i, Bits);
+  QUICKSET_UNROLL for (int i = 0; i < 32 / Bits; ++i) result |=
+      (word >> i * Bits & ((1 << Bits) - 1)) << place_in_word(i, Bits);
   return result;
 }
 
@@ -93,7 +94,8 @@ void pack(Buffer weight, Buffer scales, Buffer biases, Packed out) {
                              biases.as<T>() + groups, to, o);
         } else {
           const T* from = weight.as<T>() + row * out.inputs;
-          for (int i = 0; i < out.inputs; ++i) reinterpret_cast<T*>(to)[float_index<T>(o, i)] = from[i];
+          for (int i = 0; i < out.inputs; ++i)
+            reinterpret_cast<T*>(to)[float_index<T>(o, i)] = from[i];
         }
       }
     });

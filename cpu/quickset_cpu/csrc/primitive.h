@@ -64,17 +64,17 @@ class Kernel : public mx::Primitive {
     }
     if (outputs[0].size() == 0) return;
     // MLX keeps the arrays' memory alive until the task has run.
-    mx::cpu::get_command_encoder(stream()).dispatch(
-        [body = body_, in = std::move(in), out = std::move(out),
-         strided = std::move(strided)]() mutable {
-          std::vector<std::unique_ptr<char[]>> copies;
-          for (const Strided& s : strided) {
-            char* dense = copies.emplace_back(new char[s.bytes]).get();
-            s.copy(in[s.input].as<char>(), dense);
-            in[s.input].data = dense;
-          }
-          body(in, out);
-        });
+    mx::cpu::get_command_encoder(stream()).dispatch([body = body_, in = std::move(in),
+                                                     out = std::move(out),
+                                                     strided = std::move(strided)]() mutable {
+      std::vector<std::unique_ptr<char[]>> copies;
+      for (const Strided& s : strided) {
+        char* dense = copies.emplace_back(new char[s.bytes]).get();
+        s.copy(in[s.input].as<char>(), dense);
+        in[s.input].data = dense;
+      }
+      body(in, out);
+    });
   }
 
   void eval_gpu(const std::vector<mx::array>&, std::vector<mx::array>&) override {

@@ -87,7 +87,8 @@ void recur(const Recurrence& a, float* state, Buffer y, float* u) {
       }
     }
     for (int i = 0; i < a.nodes; ++i)
-      write_floats(ys + i * a.value_dim, a.value_dim, y, (size_t(i) * a.heads + head) * a.value_dim);
+      write_floats(ys + i * a.value_dim, a.value_dim, y,
+                   (size_t(i) * a.heads + head) * a.value_dim);
   });
 }
 
