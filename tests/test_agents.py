@@ -109,7 +109,7 @@ def test_custom_tools_and_namespaces(server, stream):
     grammar = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
     tools = [
         {"type": "custom", "name": "patch", "format": grammar},
-        {"type": "namespace", "name": "notes", "description": "", "tools": [FUNCTION]},
+        {"type": "namespace", "name": "notes", "description": "Jot.", "tools": [FUNCTION]},
     ]
     written = [("patch", {"input": '+ "a"\n'}), ("notes__save", {"text": "b"})]
     server.script.write(*(write_call("hermes", *call) for call in written), EOS)
@@ -117,6 +117,7 @@ def test_custom_tools_and_namespaces(server, stream):
     assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "patch", '+ "a"\n')
     assert (save.type, save.namespace, save.name) == ("function_call", "notes", "save")
     assert "start: /.+/" in server.prompts[-1]
+    assert "Jot." in server.prompts[-1]
 
     parts = [{"type": "input_text", "text": "done"}, {"type": "input_image", "image_url": ""}]
     result = {"type": "custom_tool_call_output", "call_id": patch.call_id, "output": parts}

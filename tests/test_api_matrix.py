@@ -13,9 +13,11 @@ from schemathesis.checks import not_a_server_error
 
 import tiny
 from quickset_engine import Options
+from quickset_server.anthropic.schema import MessageRequest
 from quickset_server.config import Config
 from quickset_server.openai.chat_schema import ChatRequest
 from quickset_server.openai.completions import CompletionRequest
+from quickset_server.openai.responses_schema import ResponseRequest
 from servers import server_thread
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word on completions
@@ -172,7 +174,12 @@ def test_wrong_completions_are_refused(plain, fields, named):
 
 @pytest.mark.parametrize(
     ("path", "body"),
-    [("/v1/chat/completions", ChatRequest), ("/v1/completions", CompletionRequest)],
+    [
+        ("/v1/chat/completions", ChatRequest),
+        ("/v1/completions", CompletionRequest),
+        ("/v1/responses", ResponseRequest),
+        ("/v1/messages", MessageRequest),
+    ],
 )
 def test_no_body_causes_a_server_error(plain, path, body):
     refs = "#/components/schemas/{model}"
@@ -194,7 +201,7 @@ def test_no_body_causes_a_server_error(plain, path, body):
     @hypothesis.given(hypothesis.strategies.one_of(modes))
     def send(case):
         if isinstance(case.body, dict):
-            case.body |= {"max_tokens": 2}
+            case.body |= {"max_tokens": 2, "max_output_tokens": 2}
         response = case.call(base_url=plain.url)
         case.validate_response(response, checks=[not_a_server_error])
         assert "server_error" not in response.text

@@ -1,4 +1,4 @@
-"""For protocols that send a conversation in pieces: a thought, a text, a call or a result each."""
+"""Joins the pieces in which protocols send a conversation: texts, thoughts, calls and results."""
 
 from collections.abc import Collection, Iterable
 from itertools import groupby
@@ -27,7 +27,9 @@ def _joined(role: str, run: list[Json]) -> Json:
     return message(role, text("content"), reasoning_content=thought, tool_calls=calls)
 
 
-def text_of(content: Any, kinds: Collection[str], otherwise: str | None = None) -> Any:
+def text_of(
+    content: Any, kinds: Collection[str], otherwise: str | None = None, separator: str = "\n"
+) -> Any:
     """Join the parts of these types. Any other is refused, unless a text can stand in for it.
 
     A tool's result needs that: an agent sends it again with every request, so a refusal would end
@@ -44,4 +46,4 @@ def text_of(content: Any, kinds: Collection[str], otherwise: str | None = None) 
         if not isinstance(text, str):
             raise ValueError("a text part needs a string in `text`")
         texts.append(text)
-    return "\n".join(texts)
+    return separator.join(texts)

@@ -9,8 +9,7 @@ from quickset_engine import RequestError, Sampling
 
 from ..bodies import Schema
 from ..conversation import Chat, Json, Settings, Tool, call, message
-from ..openai.chat_schema import MAX_MESSAGES, MAX_TOOLS, JsonSchema, ToolName
-from ..openai.schema import Common, Stop
+from ..parameters import MAX_MESSAGES, MAX_TOOLS, Common, JsonSchema, Stop, ToolName
 from ..turns import UNSEEN, text_of, turns
 
 # Claude Code opens its system prompt with this. It differs between requests and is not meant for

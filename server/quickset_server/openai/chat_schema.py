@@ -1,48 +1,25 @@
 """The body of a chat completion request."""
 
-from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
-from pydantic_core import from_json
 
 from quickset_engine import RequestError, Sampling
 from quickset_engine.logprobs import MAX_TOP
 
 from ..bodies import Schema
-from ..conversation import Chat, Json, Settings, Tool, call, message
-from .schema import Common
+from ..conversation import Chat, Json, Settings, Tool, call, decoded, message
+from ..parameters import MAX_MESSAGES, MAX_TOOLS, Common, JsonSchema, ToolName
+from ..turns import text_of
 
-MAX_MESSAGES = 10_000
-MAX_TOOLS = 512
+TEXTS = "text", "refusal"
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
-
-
-def _join_parts(content: Any, separator: str = "\n") -> Any:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        if not (isinstance(part, dict) and part.get("type") in ("text", "refusal")):
-            raise ValueError("only parts of type text are supported, not images, audio or files")
-        if not isinstance(part.get(part["type"]), str):
-            raise ValueError("a text part needs a string in `text`")
-    return separator.join(part[part["type"]] for part in content)
 
 
 class FunctionCall(Schema):
     name: str
     arguments: str | Json = ""
-
-    @property
-    def decoded(self) -> Json:
-        """Templates want a mapping. Text that is none, as from a call that was cut off, is kept."""
-        arguments = self.arguments or {}
-        if isinstance(arguments, str):
-            with suppress(ValueError):
-                arguments = from_json(arguments, allow_inf_nan=False)
-        return arguments if isinstance(arguments, dict) else {"arguments": self.arguments}
 
 
 class ToolCall(Schema):
@@ -53,7 +30,7 @@ class ToolCall(Schema):
 
 class Message(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_join_parts)] = ""
+    content: Annotated[str, BeforeValidator(lambda parts: text_of(parts, TEXTS))] = ""
     name: str = ""
     refusal: str = ""
     reasoning_content: str = Field(
@@ -78,7 +55,9 @@ class Message(Schema):
             self.content or self.refusal,
             name=self.name,
             reasoning_content=self.reasoning_content,
-            tool_calls=[call(c.id, c.function.name, c.function.decoded) for c in self.tool_calls],
+            tool_calls=[
+                call(c.id, c.function.name, decoded(c.function.arguments)) for c in self.tool_calls
+            ],
             tool_call_id=self.tool_call_id,
         )
 
@@ -125,10 +104,6 @@ class ToolChoice(Schema):
         return {"tools": []} if self.type == "none" else {"must_call": self.type == "required"}
 
 
-class JsonSchema(Schema):
-    schema_: Json = Field(alias="schema")
-
-
 class ResponseFormat(Schema):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
@@ -144,7 +119,7 @@ class ResponseFormat(Schema):
 
 class Prediction(Schema):
     type: Literal["content"]
-    content: Annotated[str, BeforeValidator(lambda content: _join_parts(content, ""))]
+    content: Annotated[str, BeforeValidator(lambda parts: text_of(parts, TEXTS, separator=""))]
 
 
 def typed(choice: Any) -> Any:

@@ -17,10 +17,10 @@ from ..config import Config
 from ..conversation import Json, Settings
 from ..events import Echo, Finish, Text
 from ..generation import Generation
+from ..parameters import Common
 from ..replies import StreamedReply, whole_reply
 from ..service import Prompt, Service
 from .envelope import Envelope, choice, token_text
-from .schema import Common
 
 COLUMNS = "tokens", "token_logprobs", "top_logprobs", "text_offset"
 

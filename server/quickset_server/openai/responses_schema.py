@@ -9,10 +9,10 @@ from quickset_engine import RequestError, Sampling
 from ..bodies import Schema
 from ..conversation import Chat, Json, Settings, call, decoded, message
 from ..errors import ApiError
+from ..parameters import MAX_MESSAGES, MAX_TOOLS, Common
 from ..turns import UNSEEN, text_of, turns
-from .chat_schema import MAX_MESSAGES, MAX_TOOLS, Effort, typed
+from .chat_schema import Effort, typed
 from .responses_tools import AnyTool, Member, Named, Namespace, ToolChoice, full_name
-from .schema import Common
 
 STATELESS = "Quickset stores no responses, so send the whole conversation in `input`"
 STATEFUL = "previous_response_id", "conversation", "prompt", "store", "background"
@@ -131,7 +131,7 @@ class ResponseRequest(Common):
         members: list[tuple[str, Member]] = []
         for tool in self.tools:
             if isinstance(tool, Namespace):
-                members += [(tool.name, member) for member in tool.tools]
+                members += [(tool.name, member) for member in tool.members()]
             else:
                 members.append(("", tool))
         if len(members) > MAX_TOOLS:

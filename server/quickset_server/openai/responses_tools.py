@@ -6,7 +6,8 @@ from pydantic import BeforeValidator, Field
 
 from ..bodies import Schema
 from ..conversation import Json, Tool, decoded
-from .chat_schema import MAX_TOOLS, Function, ToolName
+from ..parameters import MAX_TOOLS, ToolName
+from .chat_schema import Function
 
 INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
@@ -53,9 +54,17 @@ Member = FunctionTool | CustomTool
 class Namespace(Schema):
     type: Literal["namespace"]
     name: ToolName
+    description: str = ""
     tools: Annotated[
-        list[Annotated[Member, Field(discriminator="type")]], Field(max_length=MAX_TOOLS)
+        list[Annotated[Member, Field(discriminator="type")]],
+        Field(min_length=1, max_length=MAX_TOOLS),
     ]
+
+    def members(self) -> list[Member]:
+        """Templates know no groups, so the first member describes this one."""
+        first, *others = self.tools
+        text = f"{self.description}\n{first.description}".strip()
+        return [first.model_copy(update={"description": text}), *others]
 
 
 def _refuse_hosted(tool: Any) -> Any:

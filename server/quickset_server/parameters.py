@@ -1,4 +1,4 @@
-"""The fields that chat and completion requests share."""
+"""The fields that the requests of all protocols share."""
 
 import uuid
 from dataclasses import replace
@@ -8,20 +8,27 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from quickset_engine import Sampling
 
-from ..bodies import Schema
-from ..conversation import Settings
-from ..errors import ApiError
-from ..service import MAX_CHOICES
+from .bodies import Schema
+from .conversation import Json, Settings
+from .errors import ApiError
+from .service import MAX_CHOICES
 
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
 SAMPLING = {"temperature", "top_p", "top_k", "min_p", "seed"}
 SAMPLING |= {"presence_penalty", "frequency_penalty", "repetition_penalty"}
 
 Stop = Annotated[str, Field(min_length=1, max_length=1000)]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+class JsonSchema(Schema):
+    schema_: Json = Field(alias="schema")
 
 
 class StreamOptions(Schema):
