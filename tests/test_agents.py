@@ -239,11 +239,11 @@ def test_a_system_entry_in_the_list_is_rendered_and_counted(server):
     assert count.input_tokens == usage.input_tokens + usage.cache_read_input_tokens
 
 
-def test_a_failed_tool_and_its_image_do_not_end_a_session(server):
-    parts = [{"type": "text", "text": "no"}, IMAGE]
+def test_every_kind_of_result_becomes_text(server):
+    parts = [{"type": "text", "text": "no"}, {"type": "tool_reference", "tool_name": "a"}, IMAGE]
     result = {"type": "tool_result", "tool_use_id": "1", "content": parts, "is_error": True}
     ask(server, messages=[{"role": "user", "content": [result, {"type": "text", "text": "So?"}]}])
-    assert "tool\nError: no\n[The tool returned" in server.prompts[-1]
+    assert "tool\nError: no\nYou can now call a.\n[The tool returned" in server.prompts[-1]
     assert "user\nSo?" in server.prompts[-1]
 
 

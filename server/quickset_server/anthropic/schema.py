@@ -43,10 +43,20 @@ class ToolUse(Schema):
         return message("assistant", "", tool_calls=[call(self.id, self.name, self.input)])
 
 
+def _result_text(parts: Any) -> Any:
+    def readable(part: Any) -> Any:
+        """A client's search of its own tools answers with references."""
+        if isinstance(part, dict) and part.get("type") == "tool_reference":
+            return {"type": "text", "text": f"You can now call {part.get('tool_name')}."}
+        return part
+
+    return text_of([*map(readable, parts)], ["text"], UNSEEN) if isinstance(parts, list) else parts
+
+
 class ToolResult(Schema):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[str, BeforeValidator(lambda parts: text_of(parts, ["text"], UNSEEN))] = ""
+    content: Annotated[str, BeforeValidator(_result_text)] = ""
     is_error: bool = False
 
     def piece(self, role: str) -> Json:
