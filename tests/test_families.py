@@ -28,12 +28,15 @@ def stock_reply(folder, prompt, count):
     return tokens[len(prompt) :]
 
 
-@pytest.mark.parametrize("bits", [None, 4])
+@pytest.mark.parametrize(("bits", "kernels"), [(None, "auto"), (8, "auto"), (4, "reference")])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_the_server_writes_what_stock_decoding_writes(checkpoint, home, family, bits):
+def test_the_server_writes_what_stock_decoding_writes(checkpoint, home, family, bits, kernels):
+    """The 4-bit CPU kernels round their inputs, so they are only held to their own plain reply."""
     changes = {"bits": bits, "head_dim": 32} if bits else {}
     model, drafter = checkpoint(family, **changes), checkpoint(family, noise=0.02, **changes)
-    config = Config(model=model, engine=Options(home=home, drafter=drafter, rows=6))
+    config = Config(
+        model=model, engine=Options(home=home, drafter=drafter, rows=6, kernels=kernels)
+    )
     with server_thread(config, scripted=False) as server:
         reply = server.chat(temperature=0, max_tokens=24, extra_body={"ignore_eos": True})
         tokenizer = server.worker.tokenizer

@@ -111,10 +111,12 @@ def assert_bit_identical(model, rng, prompt_length):
 
 
 @pytest.mark.cpu_kernels
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [("bfloat16", 0), ("float16", 0), ("float32", 0), ("bfloat16", 4)]
+)
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_logits_are_bit_identical_on_the_cpu_kernels(checkpoint, best_ops, family, dtype):
-    model = load_model(Checkpoint(checkpoint(family, dtype=dtype)), best_ops)
+def test_logits_are_bit_identical_on_the_cpu_kernels(checkpoint, best_ops, family, dtype, bits):
+    model = load_model(Checkpoint(checkpoint(family, dtype=dtype, bits=bits)), best_ops)
     assert_bit_identical(model, np.random.default_rng(4), prompt_length=270)
 
 

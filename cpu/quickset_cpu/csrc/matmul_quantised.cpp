@@ -124,14 +124,16 @@ struct Quantised {
   template <int Rows>
   __attribute__((noinline)) static void run(Packed w, Block b) {
     constexpr int kWordBytes = 4 * kPanel;
-    const int header_bytes = 2 * kPanel * size_of(w.buffer.dtype),
-              count = w.group * Dot::kBits / 32;
+    const int header_bytes = 2 * kPanel * size_of(w.buffer.dtype);
+    const int count = w.group * Dot::kBits / 32;
     for (int s = 0; s < b.steps; ++s) {
       const float* group = b.x;
       const char* header = b.weights;
       Ints dots[Rows][2];
-      QUICKSET_UNROLL for (int r = 0; r < Rows; ++r) dots[r][0] = dots[r][1] =
-          Ints{} + (Dot::kCentre ? read<int32_t>(group + kStart * Rows + r) : 0);
+      QUICKSET_UNROLL for (int r = 0; r < Rows; ++r) {
+        const int32_t start = Dot::kCentre ? read<int32_t>(group + kStart * Rows + r) : 0;
+        dots[r][0] = dots[r][1] = Ints{} + start;
+      }
       b.x += kInputs * Rows, b.weights += header_bytes;
       b.ahead.advance<kWordBytes>();
       int word = 0;

@@ -16,8 +16,8 @@ from .tree_model import TreeModel
 FAMILIES = {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma3", "gemma3_text", "gpt_oss"}
 FAMILIES |= {"qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h"}
 
-# Of `audit.tree_error`. Rounding alone gives a few hundredths in 16 bits.
-TOLERANCE, TOLERANCE_16_BITS = 2e-3, 0.1
+# Of `audit.tree_error`. Rounding alone gives a few hundredths in 16 bits or quantised.
+TOLERANCE, COARSE_TOLERANCE = 2e-3, 0.1
 
 
 def load_model(checkpoint: Checkpoint, ops: Ops) -> Model:
@@ -26,7 +26,7 @@ def load_model(checkpoint: Checkpoint, ops: Ops) -> Model:
         module = checkpoint.lazy_model()
         seam.install_ops(module, ops, attend)
         try:
-            return _with_trees(module, ops, checkpoint.config["model_type"] in FAMILIES)
+            return _with_trees(module, ops, checkpoint)
         except Exception as error:
             reason = one_line(error)
         try:
@@ -37,16 +37,17 @@ def load_model(checkpoint: Checkpoint, ops: Ops) -> Model:
         return model
 
 
-def _with_trees(module: seam.Module, ops: Ops, is_known: bool) -> TreeModel:
+def _with_trees(module: seam.Module, ops: Ops, checkpoint: Checkpoint) -> TreeModel:
     model = TreeModel(module, ops)
     try:
         dtype = _try_out(model, audit.TREE)
     except Exception as error:
         cause = one_line(error)
         raise NotImplementedError(f"its layers need consecutive positions ({cause})") from error
-    if not is_known:
+    if checkpoint.config["model_type"] not in FAMILIES:
         distance = audit.tree_error(model, StockModel(module, ""))
-        if not distance < (TOLERANCE if dtype == mx.float32 else TOLERANCE_16_BITS):
+        is_coarse = dtype != mx.float32 or checkpoint.bits
+        if not distance < (COARSE_TOLERANCE if is_coarse else TOLERANCE):
             raise NotImplementedError(f"a tree's logits are {distance:.0%} off plain decoding's")
     return model
 
