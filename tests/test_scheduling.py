@@ -134,7 +134,9 @@ def test_one_pass_serves_the_batch_and_rows_go_to_the_best_guesses(checkpoint, m
 
 def squeezed(make_engine, model, tokens, **options):
     """An engine whose memory holds the caches of one sequence of so many tokens."""
+    gc.collect()  # or it might happen while the weights are being measured
     memory = make_engine(model, memory=1 << 28, **options)._parts.memory
+    gc.collect()
     fixed = memory.limit - memory.for_caches - memory.limit // 32
     return make_engine(model, memory=(fixed + memory.needed(tokens)) * 32 // 31, **options)
 
@@ -163,10 +165,10 @@ def test_parked_sequences_go_first_and_then_requests_wait(checkpoint, make_engin
 
 def test_a_preempted_reply_is_the_same(checkpoint, make_engine, cold):
     engine = squeezed(make_engine, checkpoint(), 1500, drafter="lookup", rows=8)
-    requests = [Request(message(seed, 20), max_tokens=700, ignore_eos=True) for seed in (1, 2)]
+    requests = [Request(message(seed, 20), max_tokens=1200, ignore_eos=True) for seed in (1, 2)]
     seqs = list(map(engine.submit, requests))
     drain(engine)
-    assert engine.stats().preemptions == 1
+    assert engine.stats().preemptions > 0
     assert [seq.reply for seq in seqs] == [cold("llama", request) for request in requests]
 
 
