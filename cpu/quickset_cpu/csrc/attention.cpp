@@ -68,7 +68,7 @@ struct Matrix {
 void add_product(Matrix sums, Matrix x, Matrix w, Tiling tiling, int depth) {
   for (int t = 0; t < tiling.count; ++t) {
     const int first = tiling.first(t);
-    with_height<kTileRows>(tiling.height(t), [&](auto rows) {
+    with_height(tiling.height(t), [&](auto rows) {
       Tile<rows()> tile(sums[first], sums.stride);
       for (int i = 0; i < depth; ++i)
         tile.add(x[first] + i, x.stride, load(w[i]), load(w[i] + kLanes));
@@ -107,7 +107,7 @@ void attend(const Attention& a, int trunk, int kv_head, int first, int count, Bu
   const auto node = [&](int q) { return a.nodes - a.rows + row(q); };
   const int begin = a.window ? std::max(0, a.past + 1 - a.window) : 0;
   const int end = a.past + node(count - 1) + 1;
-  const Tiling tiling(count, kTileRows);
+  const Tiling tiling(count);
 
   static thread_local std::vector<float> buffers[5];
   const auto matrix = [](int buffer, int rows, size_t stride) {

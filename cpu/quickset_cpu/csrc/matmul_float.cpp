@@ -6,7 +6,6 @@ namespace {
 
 template <class W>
 struct Widened {
-  static constexpr int kRows = kTileRows;
   static int words(Packed) { return 2; }
 
   static void stage(Packed w, Buffer x, size_t start, float* to) {
@@ -37,7 +36,6 @@ struct Widened {
 #ifdef QUICKSET_BF16_DOT
 // With bf16 on both sides, one instruction takes a pair of inputs and nothing is widened.
 struct Pairs {
-  static constexpr int kRows = kTileRows;
   static int words(Packed) { return 1; }
 
   static void stage(Packed w, Buffer x, size_t start, float* to) {

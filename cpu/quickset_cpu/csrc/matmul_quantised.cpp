@@ -14,6 +14,7 @@ namespace {
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 
+// The products are spelled in assembly, as in tile.h: with intrinsics, GCC spills a full tile.
 #if defined(QUICKSET_AVX512) && defined(__AVX512VNNI__)
 #define QUICKSET_VNNI
 #endif
@@ -28,7 +29,8 @@ struct Nibbles {
   static constexpr int kCentre = 0;
 
   static QUICKSET_INLINE Ints add(Ints sum, Words w, Ints x) {
-    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    return sum;
   }
   static QUICKSET_INLINE Ints total(Ints sum) { return sum; }
 #else
@@ -37,15 +39,17 @@ struct Nibbles {
   static constexpr int kCentre = 8;
 
   static QUICKSET_INLINE Ints add(Ints sum, Words w, Ints x) {
-#if defined(QUICKSET_AVX512)
-    const auto products = UnsignedShorts(_mm512_maddubs_epi16(__m512i(w), __m512i(x)));
-#elif defined(QUICKSET_AVX2)
-    const auto products = UnsignedShorts(_mm256_maddubs_epi16(__m256i(w), __m256i(x)));
+#if defined(QUICKSET_AVX512) || defined(QUICKSET_AVX2)
+    Ints products;
+    asm volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+                 : "+v"(sum), "=&v"(products)
+                 : "v"(w), "v"(x));
+    return sum;
 #else
     const Shorts low = Shorts(UnsignedShorts(x) << 8) >> 8, high = Shorts(x) >> 8;
-    const auto products = UnsignedShorts((Shorts(w) & 0xff) * low + (Shorts(w) >> 8) * high);
+    const Shorts products = (Shorts(w) & 0xff) * low + (Shorts(w) >> 8) * high;
+    return Ints(UnsignedShorts(sum) + UnsignedShorts(products));
 #endif
-    return Ints(UnsignedShorts(sum) + products);
   }
   static QUICKSET_INLINE Ints total(Ints sum) {
     return (Ints(Words(sum) << 16) >> 16) + (sum >> 16);
@@ -62,11 +66,14 @@ struct Bytes {
 
   static QUICKSET_INLINE Ints add(Ints sum, Words w, Ints x) {
 #if defined(QUICKSET_VNNI)
-    return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
-#elif defined(QUICKSET_AVX512)
-    return sum + Ints(_mm512_madd_epi16(__m512i(w), __m512i(x)));
-#elif defined(QUICKSET_AVX2)
-    return sum + Ints(_mm256_madd_epi16(__m256i(w), __m256i(x)));
+    asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    return sum;
+#elif defined(QUICKSET_AVX512) || defined(QUICKSET_AVX2)
+    Ints products;
+    asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+                 : "+v"(sum), "=&v"(products)
+                 : "v"(w), "v"(x));
+    return sum;
 #else
     return sum + Ints(w & 0xffff) * (Ints(Words(x) << 16) >> 16) + Ints(w >> 16) * (x >> 16);
 #endif
@@ -78,7 +85,6 @@ template <class Dot>
 struct Quantised {
   // The words of x for one group: these three, and then the rounded inputs.
   enum { kUnit, kSum, kStart, kInputs };
-  static constexpr int kRows = kRegisters == 32 ? 12 : 4;
   static int words(Packed w) { return kInputs + w.group * sizeof(typename Dot::Rounded) / 4; }
 
   static void stage(Packed w, Buffer x, size_t start, float* to) {
@@ -116,8 +122,8 @@ struct Quantised {
     const Words right = read<Words>(w + sizeof(Words)) >> shift & Dot::kMask;
     QUICKSET_UNROLL for (int r = 0; r < Rows; ++r) {
       const Ints inputs = Ints{} + read<int32_t>(x + r);
-      dots[r][0] = in_register(Dot::add(dots[r][0], left, inputs));
-      dots[r][1] = in_register(Dot::add(dots[r][1], right, inputs));
+      dots[r][0] = Dot::add(dots[r][0], left, inputs);
+      dots[r][1] = Dot::add(dots[r][1], right, inputs);
     }
   }
 
@@ -136,13 +142,12 @@ struct Quantised {
       }
       b.x += kInputs * Rows, b.weights += header_bytes;
       b.ahead.advance<kWordBytes>();
-      int word = 0;
-      do {
+      for (int word = 0; word < count; ++word) {
         b.ahead.advance<kWordBytes>();
         add<Rows>(dots, b.x, b.weights, 0);
         add<Rows>(dots, b.x + Rows, b.weights, Dot::kBits);
         b.x += 2 * Rows, b.weights += kWordBytes;
-      } while (++word < count);
+      }
 
       QUICKSET_UNROLL for (int side = 0; side < 2; ++side) {
         const Vec scale = load(header, w.buffer.dtype, side * kLanes);

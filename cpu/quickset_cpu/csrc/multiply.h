@@ -1,7 +1,6 @@
 // x @ weight.T for one row or hundreds, reading the weights from memory once.
 //
 // This is the loop nest for every format. A format supplies:
-//   kRows                     the tallest tile that fits the registers
 //   words(w)                  how many 32-bit words of x one step needs, per row
 //   stage(w, x, start, to)    makes those words for a whole row of x
 //   run<Rows>(w, block)       adds some steps of a panel to a tile of sums
@@ -75,7 +74,7 @@ void multiply_panel(const float* staged, Tiling tiling, const Projection& p, int
       const int height = tiling.height(t);
       const size_t words = (size_t(first) * geometry.steps + step * height) * Format::words(w);
       const Prefetcher ahead{weights + kBlockBytes + t * bytes * share / 64, share};
-      with_height<Format::kRows>(height, [&](auto rows) {
+      with_height(height, [&](auto rows) {
         Format::template run<rows()>(
             w, {sums + first * kPanel, staged + words, weights, steps, ahead});
       });
@@ -91,7 +90,7 @@ void multiply_panel(const float* staged, Tiling tiling, const Projection& p, int
 
 template <class Format>
 void multiply(Buffer x, int rows, std::span<const Projection> projections) {
-  const Tiling tiling(rows, Format::kRows);
+  const Tiling tiling(rows);
   const float* staged = stage_rows<Format>(projections[0].weight, x, tiling);
   const auto panels_of = [](const Projection& p) { return ceil_div(p.weight.outputs, kPanel); };
   int panels = 0;

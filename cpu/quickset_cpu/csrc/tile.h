@@ -23,14 +23,6 @@ QUICKSET_INLINE Vec accumulate(Vec sum, Vec a, Vec b) {
 #endif
 }
 
-// Keeps GCC from regrouping a tile's integer sums, which it does at the price of spilling them.
-QUICKSET_INLINE Ints in_register(Ints sum) {
-#if defined(QUICKSET_AVX512) || defined(QUICKSET_AVX2)
-  asm volatile("" : "+v"(sum));
-#endif
-  return sum;
-}
-
 template <int Rows>
 struct Tile {
   Vec left[Rows], right[Rows];
@@ -60,17 +52,17 @@ struct Tile {
 };
 
 // Calls body with `rows` as a compile-time constant.
-template <int Most, int Rows = 1, class Body>
+template <int Rows = 1, class Body>
 QUICKSET_INLINE void with_height(int rows, Body&& body) {
   if (rows == Rows) return body(std::integral_constant<int, Rows>{});
-  if constexpr (Rows < Most) with_height<Most, Rows + 1>(rows, body);
+  if constexpr (Rows < kTileRows) with_height<Rows + 1>(rows, body);
 }
 
 // Rows dealt evenly to the fewest tiles that hold them.
 struct Tiling {
   int rows, count;
 
-  Tiling(int rows, int most) : rows(rows), count(ceil_div(rows, most)) {}
+  explicit Tiling(int rows) : rows(rows), count(ceil_div(rows, kTileRows)) {}
   int first(int tile) const { return int64_t(tile) * rows / count; }
   int height(int tile) const { return first(tile + 1) - first(tile); }
 };
