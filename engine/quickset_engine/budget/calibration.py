@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 MAX_DEPTH = 8  # deeper nodes are rare, so they share a curve
 DRIFT = 2e-5  # variance gained per label, so that old text is slowly forgotten
@@ -59,5 +60,10 @@ class Calibration:
         self.curves = curves or {}
 
     def curve(self, sources: tuple[str, ...], disputed: bool, depth: int) -> Curve:
-        key = f"{'+'.join(sources)}{' disputed' if disputed else ''} {min(depth, MAX_DEPTH)}"
+        key = _name(sources, disputed, depth)
         return self.curves.get(key) or self.curves.setdefault(key, Curve())
+
+
+@cache
+def _name(sources: tuple[str, ...], disputed: bool, depth: int) -> str:
+    return f"{'+'.join(sources)}{' disputed' if disputed else ''} {min(depth, MAX_DEPTH)}"

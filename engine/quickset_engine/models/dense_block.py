@@ -19,7 +19,7 @@ def fuse_blocks(model: seam.Module, ops: Ops) -> None:
     for index, block in enumerate(model.layers):
         if seam.stock_class(block) in BLOCKS and all(hasattr(m, "matrix") for m in _linears(block)):
             # The kernels can start on the first layers while Python describes the later ones.
-            seam.wrap(block, "__call__", DenseBlock(block, ops, starts_early=index in (0, 3, 10)))
+            seam.wrap(block, "__call__", DenseBlock(block, ops, starts_early=index in (1, 6)))
 
 
 def _linears(block: seam.Module) -> list[seam.Module]:
