@@ -13,6 +13,7 @@ namespace quickset {
 namespace {
 
 constexpr int kQueriesPerTask = 48;
+constexpr int kAhead = 4 * kPanel;  // slots
 
 template <int Half, size_t... Lane>
 QUICKSET_INLINE Vec interleave(Vec a, Vec b, std::index_sequence<Lane...>) {
@@ -35,23 +36,36 @@ QUICKSET_INLINE void transpose(Vec (&rows)[kLanes]) {
   }
 }
 
-// Widens up to kPanel slots to rows of `width` floats, and prefetches the slots after them.
+// Copies a ragged panel into kPanel rows of `width`, so that whole vectors can be read from it.
 template <class T>
-void widen_slots(const T* from, int slots, int dim, int width, float* to) {
-  for (int s = 0; s < slots; ++s, from += dim, to += width) {
-    for (int d = 0; d < dim; d += 64 / sizeof(T)) __builtin_prefetch(from + kPanel * dim + d);
-    for (int d = 0; d < width; d += kLanes) store(to + d, load(from + d, dim - d));
-  }
+const T* padded(const T* from, int slots, int dim, int width) {
+  if (slots == kPanel && dim == width) return from;
+  static thread_local std::vector<T> buffer;
+  buffer.assign(kPanel * width, T{});
+  for (int s = 0; s < slots; ++s) std::copy_n(from + s * dim, dim, &buffer[s * width]);
+  return buffer.data();
 }
 
-// [kPanel][width] to [width][kPanel].
-void transpose_panel(const float* from, int width, float* to) {
+// [kPanel][width] to floats [width][kPanel]. Two bf16 make the journey as one word.
+template <class T>
+void transpose_panel(const T* from, int width, float* to) {
+  constexpr bool kPairs = std::is_same_v<T, bf16>;
   for (int s = 0; s < kPanel; s += kLanes) {
-    for (int d = 0; d < width; d += kLanes) {
+    for (int d = 0; d < width; d += kPairs ? 2 * kLanes : kLanes) {
       Vec square[kLanes];
-      QUICKSET_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(from + (s + i) * width + d);
+      QUICKSET_UNROLL for (int i = 0; i < kLanes; ++i) {
+        const T* row = from + (s + i) * width + d;
+        square[i] = kPairs ? read<Vec>(row) : load(row);
+      }
       transpose(square);
-      QUICKSET_UNROLL for (int i = 0; i < kLanes; ++i) store(to + (d + i) * kPanel + s, square[i]);
+      QUICKSET_UNROLL for (int i = 0; i < kLanes; ++i) {
+        if constexpr (kPairs) {
+          store(to + (d + 2 * i) * kPanel + s, Vec(Words(square[i]) << 16));
+          store(to + (d + 2 * i + 1) * kPanel + s, Vec(Words(square[i]) & 0xffff0000));
+        } else {
+          store(to + (d + i) * kPanel + s, square[i]);
+        }
+      }
     }
   }
 }
@@ -64,15 +78,33 @@ struct Matrix {
   Matrix from_column(int column) const { return {data + column, stride}; }
 };
 
-// sums[rows][kPanel] += x[rows][depth] @ w[depth][kPanel]
-void add_product(Matrix sums, Matrix x, Matrix w, Tiling tiling, int depth) {
-  for (int t = 0; t < tiling.count; ++t) {
-    const int first = tiling.first(t);
-    with_height(tiling.height(t), [&](auto rows) {
-      Tile<rows()> tile(sums[first], sums.stride);
-      for (int i = 0; i < depth; ++i)
-        tile.add(x[first] + i, x.stride, load(w[i]), load(w[i] + kLanes));
-      tile.save(sums[first], sums.stride);
+// w[depth][kPanel], and the stored slots to fetch while it is being used.
+template <class W, class Stored>
+struct Operand {
+  const W* w;
+  int stride, depth;
+  const Stored* ahead;
+};
+
+template <int Rows, class W, class Stored>
+__attribute__((noinline)) void add_tile(Matrix sums, Matrix x, Operand<W, Stored> o,
+                                        Prefetcher ahead) {
+  Tile<Rows> tile(sums.data, sums.stride);
+  for (int i = 0; i < o.depth; ++i, o.w += o.stride) {
+    ahead.advance<kPanel * sizeof(Stored)>();
+    tile.add(x.data + i, x.stride, load(o.w), load(o.w + kLanes));
+  }
+  tile.save(sums.data, sums.stride);
+}
+
+// sums[rows][kPanel] += x[rows][depth] @ w
+template <class W, class Stored>
+void add_product(Matrix sums, Matrix x, Operand<W, Stored> o, int rows) {
+  const int share = ceil_div(64, ceil_div(rows, kTileRows));
+  for (int first = 0; first < rows; first += kTileRows, o.ahead += o.depth * kPanel * share / 64) {
+    const Prefetcher ahead{reinterpret_cast<const char*>(o.ahead), share};
+    with_height(std::min(kTileRows, rows - first), [&](auto height) {
+      add_tile<height()>({sums[first], sums.stride}, {x[first], x.stride}, o, ahead);
     });
   }
 }
@@ -107,18 +139,16 @@ void attend(const Attention& a, int trunk, int kv_head, int first, int count, Bu
   const auto node = [&](int q) { return a.nodes - a.rows + row(q); };
   const int begin = a.window ? std::max(0, a.past + 1 - a.window) : 0;
   const int end = a.past + node(count - 1) + 1;
-  const Tiling tiling(count);
 
-  static thread_local std::vector<float> buffers[5];
+  static thread_local std::vector<float> buffers[4];
   const auto matrix = [](int buffer, int rows, size_t stride) {
     return Matrix{scratch(buffers[buffer], rows * stride), stride};
   };
-  const int key_width = round_up(a.key_dim, kLanes), value_width = round_up(a.value_dim, kPanel);
+  const int key_width = round_up(a.key_dim, kPanel), value_width = round_up(a.value_dim, kPanel);
   const Matrix scaled = matrix(0, count, key_width), sums = matrix(1, count, value_width);
   // An odd number of cache lines per row keeps a tile's rows out of each other's cache sets.
   const Matrix scores = matrix(2, count, round_up(end - begin, 32) + 16);
-  const Matrix turned = matrix(3, key_width, kPanel);
-  float* widened = matrix(4, kPanel, std::max(key_width, value_width)).data;
+  float* turned = matrix(3, key_width, kPanel).data;
 
   for (int q = 0; q < count; ++q) {
     read_floats(queries, (size_t(head(q)) * a.rows + row(q)) * a.key_dim, a.key_dim, scaled[q]);
@@ -127,9 +157,10 @@ void attend(const Attention& a, int trunk, int kv_head, int first, int count, Bu
   std::fill(scores[0], scores[count], 0.0f);
   for (int slot = begin; slot < end; slot += kPanel) {
     const int slots = std::min(kPanel, end - slot);
-    widen_slots(keys + size_t(slot) * a.key_dim, slots, a.key_dim, key_width, widened);
-    transpose_panel(widened, key_width, turned.data);
-    add_product(scores.from_column(slot - begin), scaled, turned, tiling, a.key_dim);
+    const T* panel = keys + size_t(slot) * a.key_dim;
+    transpose_panel(padded(panel, slots, a.key_dim, key_width), key_width, turned);
+    add_product(scores.from_column(slot - begin), scaled,
+                Operand<float, T>{turned, kPanel, a.key_dim, panel + kAhead * a.key_dim}, count);
   }
 
   float totals[kQueriesPerTask];
@@ -142,10 +173,12 @@ void attend(const Attention& a, int trunk, int kv_head, int first, int count, Bu
   std::fill(sums[0], sums[count], 0.0f);
   for (int slot = begin; slot < end; slot += kPanel) {
     const int slots = std::min(kPanel, end - slot);
-    widen_slots(values + size_t(slot) * a.value_dim, slots, a.value_dim, value_width, widened);
+    const T* panel = values + size_t(slot) * a.value_dim;
+    const T* ahead = panel + kAhead * a.value_dim;
+    panel = padded(panel, slots, a.value_dim, value_width);
     for (int d = 0; d < value_width; d += kPanel)
       add_product(sums.from_column(d), scores.from_column(slot - begin),
-                  {widened + d, size_t(value_width)}, tiling, slots);
+                  Operand<T, T>{panel + d, value_width, slots, ahead + d * kPanel}, count);
   }
   for (int q = 0; q < count; ++q) {
     for (int d = 0; d < a.value_dim; ++d) sums[q][d] /= totals[q];

@@ -38,8 +38,9 @@ QUICKSET_INLINE Vec log(Vec x) {
 
 inline float max_of(const float* x, int count) {
   Vec best = splat(-INFINITY);
-  for (int i = 0; i < count; i += kLanes)
-    best = lane_numbers() < count - i ? max(load(x + i, count - i), best) : best;
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) best = max(load(x + i), best);
+  if (i < count) best = lane_numbers() < count - i ? max(load(x + i, count - i), best) : best;
   return lane_max(best);
 }
 

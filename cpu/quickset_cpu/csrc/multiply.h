@@ -13,19 +13,6 @@ namespace quickset {
 
 constexpr int kBlockBytes = 16384;  // of weights: stays in L1 while every tile of rows uses it
 
-// Fetches weights ahead of their use. Each tile of rows takes its part of the next block, so that
-// memory stays busy during all of the arithmetic.
-struct Prefetcher {
-  const char* next;
-  int share;  // in 1/64ths
-
-  template <int Bytes>
-  QUICKSET_INLINE void advance() {
-    for (int line = 0; line < Bytes; line += kLine) __builtin_prefetch(next + line, 0, 2);
-    next += Bytes * share / 64;
-  }
-};
-
 struct Block {
   float* sums;     // [rows][kPanel]
   const float* x;  // [step][word][row]

@@ -15,8 +15,6 @@
 
 namespace quickset {
 
-constexpr int kLine = 64;
-
 inline int size_of(Dtype dtype) { return dtype == Dtype::f32 ? 4 : 2; }
 
 struct Geometry {

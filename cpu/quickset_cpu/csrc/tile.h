@@ -8,6 +8,7 @@
 
 namespace quickset {
 
+constexpr int kLine = 64;                             // bytes
 constexpr int kPanel = 2 * kLanes;                    // outputs per tile
 constexpr int kTileRows = kRegisters == 32 ? 12 : 6;  // leaves registers for the operands
 
@@ -48,6 +49,19 @@ struct Tile {
       left[r] = accumulate(left[r], factor, w_left);
       right[r] = accumulate(right[r], factor, w_right);
     }
+  }
+};
+
+// Fetches operands ahead of their use. Each tile of rows takes its part of the next block, so that
+// memory stays busy during all of the arithmetic.
+struct Prefetcher {
+  const char* next;
+  int share;  // in 1/64ths
+
+  template <int Bytes>
+  QUICKSET_INLINE void advance() {
+    for (int line = 0; line < Bytes; line += kLine) __builtin_prefetch(next + line, 0, 2);
+    next += Bytes * share / 64;
   }
 };
 
