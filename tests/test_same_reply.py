@@ -1,5 +1,6 @@
 """Speculation changes how many rounds a reply takes, and nothing else."""
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
@@ -93,6 +94,17 @@ def test_a_reply_is_the_same_in_a_batch(checkpoint, make_engine):
             engine.step()
             assert engine.num_running <= 3
         assert [seq.reply for seq in seqs] == expected
+
+
+def test_a_round_with_lookup_waits_for_the_device_once(checkpoint, make_engine, monkeypatch):
+    engine, waits, evaluate = make_engine(checkpoint("qwen3_5"), rows=8), [], mx.eval
+    engine.submit(Request(PROMPT, sampling=SAMPLINGS[2], ignore_eos=True))
+    engine.step()
+    monkeypatch.setattr(mx, "eval", lambda arrays: waits.append(arrays) or evaluate(arrays))
+    for _ in range(20):
+        engine.step()
+    assert len(waits) == 20
+    assert all(array.size <= 8 for arrays in waits for array in arrays)
 
 
 def test_flush_between_rounds_changes_nothing(checkpoint, make_engine):

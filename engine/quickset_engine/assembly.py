@@ -45,7 +45,7 @@ class Parts:
         holders: list[Model | Drafter] = [target, *drafters]
         memory.settle(lambda tokens, rows: sum(h.footprint(tokens, rows) for h in holders))
         self.info = ModelInfo(
-            model,
+            checkpoint.name,
             drafter,
             context,
             memory.capacity,
@@ -71,8 +71,7 @@ class Parts:
 
     def time_pass(self, rows: int) -> float:
         """The ms that the target takes for a tree of so many rows, with no history."""
-        tree = Tree(tuple(range(rows)), tuple((row - 1) // 2 for row in range(rows)))
-        start = time.perf_counter()
+        tree, start = Tree.branching(rows), time.perf_counter()
         (logits,) = self.target.forward([Segment(self.target.new_cache(), tree, rows)])
         mx.eval(self.ops.top(logits, 1)[0])
         return ms_since(start)

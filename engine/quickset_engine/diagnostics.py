@@ -16,7 +16,6 @@ from .assembly import Parts
 from .errors import one_line
 from .memory import size_text
 from .models import Cache, Model, Segment, audit
-from .models.loading import TOLERANCE, COARSE_TOLERANCE
 from .ops import load_ops, on_cpu
 from .ops.survey import survey_kernels
 from .ops.trials import Trial
@@ -109,7 +108,7 @@ def _exactness(parts: Parts) -> Iterator[Line]:
         yield Line(f"none: it is served by plain decoding, because {model.no_trees}")
         return
     (logits,) = model.forward([Segment(model.new_cache(), Tree.chain([0]), 1)])
-    limit = TOLERANCE if logits.dtype == mx.float32 else COARSE_TOLERANCE
+    limit = audit.tolerance(logits.dtype, parts.checkpoint.bits)
     error = audit.tree_error(model, model)
     yield Line(f"logits: off by {error:.2g} of their spread (limit {limit})", not error < limit)
     for text in PROMPTS:

@@ -94,6 +94,8 @@ class Scheduler:
             self._unstarted.discard(seq)
             if seq.finish_reason != "error" and seq.num_read >= MIN_REUSE:
                 self._settle(seq)
+                seq.cache = seq.cache.fork(seq.cache.length)  # without its room to grow
+                seq.flush()
                 self.prefixes.park(seq.as_prefix())
                 self._evict()
 

@@ -61,6 +61,7 @@ class Penalties:
 
 def mask(logits: mx.array, guide: Guide, paths: Sequence[Path]) -> mx.array:
     allowed: Any = np.stack([guide.allowed(path)[: logits.shape[-1]] for path in paths])
+    logits = logits[:, : allowed.shape[1]]  # a config may not say how far the logits are padded
     if on_cpu():  # where MLX adds with vector instructions, but selects one element at a time
         return logits + mx.array(np.where(allowed, np.float32(0), np.float32(-math.inf)))
     return mx.where(mx.array(allowed), logits, -math.inf)

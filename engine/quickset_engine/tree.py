@@ -25,6 +25,11 @@ class Tree:
     def chain(cls, tokens: Sequence[int]) -> "Tree":
         return cls(tuple(tokens), tuple(range(-1, len(tokens) - 1)))
 
+    @classmethod
+    def branching(cls, rows: int) -> "Tree":
+        """A full binary tree of arbitrary tokens, for timings."""
+        return cls(tuple(range(rows)), tuple((row - 1) // 2 for row in range(rows)))
+
     def __len__(self) -> int:
         return len(self.tokens)
 

@@ -13,7 +13,8 @@ from quickset_engine import Options, assembly, diagnostics
 from quickset_engine.ops import Layout, checks, reference, survey, trials
 from quickset_engine.ops.metal import MATCHERS, metal_ops
 from quickset_engine.ops.trials import race, run_trial
-from quickset_engine.ops.variants import Attention, Convolution, Fold, Recurrence, Size, branching
+from quickset_engine.ops.variants import Attention, Convolution, Fold, Recurrence, Size
+from quickset_engine.tree import Tree
 from quickset_metal import launch
 from quickset_server.config import Config
 from servers import server_thread
@@ -177,7 +178,7 @@ def test_a_variant_that_turns_up_after_loading_gets_the_reference(
         ("fold", lambda: Fold((2, 4, 300), 1, mx.float32).sample(Size(3))),
         ("convolve", lambda: Convolution(4, 2, mx.float32, mx.float32).sample(Size(8))),
         ("attention", lambda: Attention(2, 1, 512, mx.float32).sample(Size(8, 20))),
-        ("attention", lambda: ATTENTION._args(Layout(branching(300), 290), 20, None)),
+        ("attention", lambda: ATTENTION._args(Layout(Tree.branching(300), 290), 20, None)),
     ],
 )
 def test_what_no_kernel_fits_gets_the_reference(launches, name, args):

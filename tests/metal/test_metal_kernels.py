@@ -7,7 +7,7 @@ import pytest
 import quickset_metal
 from helpers import floats, random_tree
 from quickset_engine.ops import Layout, checks, reference
-from quickset_engine.ops.variants import Fold, branching, normal
+from quickset_engine.ops.variants import Fold, normal
 from quickset_engine.tree import Tree
 from quickset_metal.tables import MAX_NODES, SLOTS, visit_table
 
@@ -107,9 +107,9 @@ def test_a_row_of_a_tree_is_bit_identical_to_plain_decoding():
 
 def test_the_largest_tree_that_fits_needs_every_slot_and_the_next_one_more():
     def slots(nodes):
-        return max(visit_table(branching(nodes).parents).tolist()[2::3]) + 1
+        return max(visit_table(Tree.branching(nodes).parents).tolist()[2::3]) + 1
 
     assert (slots(MAX_NODES), slots(MAX_NODES + 1)) == (SLOTS, SLOTS + 1)
-    args = recurrence_args(SMALL, branching(MAX_NODES), has_beta=True)
+    args = recurrence_args(SMALL, Tree.branching(MAX_NODES), has_beta=True)
     assert_agrees("recur", *args)
-    assert not quickset_metal.recur_fits(args[0], Layout(branching(MAX_NODES + 1)))
+    assert not quickset_metal.recur_fits(args[0], Layout(Tree.branching(MAX_NODES + 1)))

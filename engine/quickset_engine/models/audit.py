@@ -22,6 +22,11 @@ def tree_error(speculating: Model, plain: Model) -> float:
     return float(distance.max())
 
 
+def tolerance(dtype: mx.Dtype, bits: int | None) -> float:
+    """Of `tree_error`. Rounding alone gives a few hundredths in 16 bits, or quantised."""
+    return 2e-3 if dtype == mx.float32 and not bits else 0.1
+
+
 def _decode(model: Model, rounds: Sequence[tuple[Tree, Sequence[int]]]) -> mx.array:
     cache, rows = model.new_cache(), []
     model.forward([Segment(cache, Tree.chain(PROMPT), outputs=0, is_prefill=True)])

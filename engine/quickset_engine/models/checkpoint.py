@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
 GROUP_SIZE = 64
+CONTEXT_KEYS = "max_position_embeddings", "n_positions", "max_seq_len", "seq_length"
 DEFAULT_CONTEXT = 32768  # for configs that state none
 
 
@@ -25,7 +26,7 @@ class Checkpoint:
     """A folder with a config, weights and a tokenizer. Code in it is never run."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name = name = name if Path(name).is_dir() else repository(name)
         self.folder = _locate(name)
         if not (self.folder / "config.json").is_file():
             raise LoadError(f"{name} is not a model: it has no config.json")
@@ -36,7 +37,7 @@ class Checkpoint:
 
     @property
     def context(self) -> int:
-        return int(self.text_config.get("max_position_embeddings") or DEFAULT_CONTEXT)
+        return int(next(filter(None, map(self.text_config.get, CONTEXT_KEYS)), DEFAULT_CONTEXT))
 
     @property
     def vocab(self) -> int:
@@ -52,7 +53,7 @@ class Checkpoint:
     @property
     def weight_bytes(self) -> int:
         """At least so many, once loaded."""
-        stored = sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
+        stored = sum(path.stat().st_size for path in self.folder.glob("model*.safetensors"))
         return stored * self._quantize_to // 32 if self._quantize_to else stored
 
     def quantize(self, bits: int) -> None:
@@ -92,7 +93,6 @@ def _locate(name: str) -> Path:
         return path
     if name.startswith(("/", ".", "~")) or path.exists():
         raise LoadError(f"{name} is not a folder")
-    name = repository(name)
     with suppress(Exception):  # a complete copy in the cache needs no network
         folder = Path(snapshot_download(name, allow_patterns=FILES, local_files_only=True))
         if any(folder.glob("*.safetensors")):

@@ -4,7 +4,7 @@ import copy
 
 import mlx.core as mx
 
-from .path import Path
+from .accepted import Accepted
 
 
 def capacity_for(slots: int) -> int:
@@ -52,7 +52,7 @@ class KeyValues:
         self.buffers[1][:, :, self.past + start : self.past + nodes] = values
         self._rows.append((keys, values))
 
-    def commit(self, path: Path) -> None:
+    def commit(self, path: Accepted) -> None:
         """Compact the path into the slots that follow the history."""
         self.past += path.length
         if (moved := path.misplaced) is not None:
@@ -71,12 +71,15 @@ class KeyValues:
         return not self._dropped or self.past - tokens >= (self.window or 0) - 1
 
     def fork(self, rewind: int = 0) -> "KeyValues":
-        """Shares the buffers. A write copies them, unless the other side is gone by then."""
+        """Shares the buffers if they are nearly full, and otherwise copies the part in use.
+
+        A write copies shared buffers too, unless the other side is gone by then.
+        """
         twin = copy.copy(self)
         twin.past -= rewind
         twin._rows = []
         twin.buffers = [copy.copy(buffer) for buffer in self.buffers]
-        if self.buffers and (self.window or self.buffers[0].shape[2] > 2 * twin.past):
+        if self.buffers and (self.window or self.buffers[0].shape[2] > 1.2 * twin.past):
             twin._keep_visible(0)
             twin.buffers = [mx.contiguous(buffer) for buffer in twin.buffers]
         return twin

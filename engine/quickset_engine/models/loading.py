@@ -16,9 +16,6 @@ from .tree_model import TreeModel
 FAMILIES = {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma3", "gemma3_text", "gpt_oss"}
 FAMILIES |= {"qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h"}
 
-# Of `audit.tree_error`. Rounding alone gives a few hundredths in 16 bits or quantised.
-TOLERANCE, COARSE_TOLERANCE = 2e-3, 0.1
-
 
 def load_model(checkpoint: Checkpoint, ops: Ops) -> Model:
     """With trees if it can, else plain on Quickset's ops, else plain and untouched."""
@@ -46,8 +43,7 @@ def _with_trees(module: seam.Module, ops: Ops, checkpoint: Checkpoint) -> TreeMo
         raise NotImplementedError(f"its layers need consecutive positions ({cause})") from error
     if checkpoint.config["model_type"] not in FAMILIES:
         distance = audit.tree_error(model, StockModel(module, ""))
-        is_coarse = dtype != mx.float32 or checkpoint.bits
-        if not distance < (COARSE_TOLERANCE if is_coarse else TOLERANCE):
+        if not distance < audit.tolerance(dtype, checkpoint.bits):
             raise NotImplementedError(f"a tree's logits are {distance:.0%} off plain decoding's")
     return model
 

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from ..ops import Layout, Ops
 from ..ops.reference import Pending
-from .path import Path
+from .accepted import Accepted
 
 
 class RecurrentState:
@@ -57,7 +57,7 @@ class RecurrentState:
         self._pending = None
         return y[layout.start :] if layout.start else y
 
-    def commit(self, path: Path) -> None:
+    def commit(self, path: Accepted) -> None:
         if path.length and self.history is not None and self._updates is not None:
             recent = mx.concatenate([self.history, self._inputs["x"][path.rows]])
             self.history = mx.contiguous(recent[path.length :])

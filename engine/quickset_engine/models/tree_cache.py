@@ -5,8 +5,8 @@ from typing import TypeVar
 
 import mlx.core as mx
 
+from .accepted import Accepted
 from .kv import KeyValues
-from .path import Path
 from .recurrent import RecurrentState
 
 Layer = KeyValues | RecurrentState
@@ -37,7 +37,7 @@ class TreeCache:
     def commit(self, path: Sequence[int]) -> None:
         if not self.rows:
             return
-        accepted = Path(path)
+        accepted = Accepted(path)
         for layer in self.layers:
             layer.commit(accepted)
         if self.row_taps and path:

@@ -55,10 +55,6 @@ def normal(dtype: mx.Dtype, *shape: int, seed: int = 0) -> mx.array:
     return mx.random.normal(shape, key=mx.random.key(hash((seed, shape)) % 2**32)).astype(dtype)
 
 
-def branching(rows: int) -> Tree:
-    return Tree(tuple(range(rows)), tuple((row - 1) // 2 for row in range(rows)))
-
-
 def _name(dtype: mx.Dtype) -> str:
     return str(dtype).rpartition(".")[2]
 
@@ -105,7 +101,7 @@ class Attention:
         return [Size(rows, n, chain) for n, chain, rows in product(keys, (False, True), ROWS)]
 
     def sample(self, size: Size) -> Args:
-        tree = Tree.chain(range(size.rows)) if size.is_chain else branching(size.rows)
+        tree = Tree.chain(range(size.rows)) if size.is_chain else Tree.branching(size.rows)
         return self._args(Layout(tree), size.keys, self.window)
 
     def corners(self) -> Iterator[Args]:
@@ -148,7 +144,7 @@ class Convolution:
         return [Size(1), Size(8)]
 
     def sample(self, size: Size) -> Args:
-        return self._args(branching(size.rows))
+        return self._args(Tree.branching(size.rows))
 
     def corners(self) -> Iterator[Args]:
         yield self._args(Tree.chain(range(self.taps + 1)))
@@ -226,12 +222,12 @@ class Recurrence:
 
     def sample(self, size: Size) -> Args:
         state, pending = self.fold.args(TREE.path(3) if size.rows > 1 else [0])
-        return self._args(state, pending, branching(size.rows))
+        return self._args(state, pending, Tree.branching(size.rows))
 
     def corners(self) -> Iterator[Args]:
         for state, pending in self.fold.corners():
             yield self._args(state, pending, TREE)
-            yield self._args(state, None, branching(15))
+            yield self._args(state, None, Tree.branching(15))
 
     def _args(self, state: mx.array, pending: Pending | None, tree: Tree) -> Args:
         (q, _, beta), (k, v, g) = (self.fold.records(len(tree), seed) for seed in (1, 2))

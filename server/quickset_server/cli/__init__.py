@@ -9,10 +9,6 @@ from typing import Annotated
 import typer
 
 from quickset_engine import LoadError, RequestError
-from quickset_engine import Options as Options
-from quickset_engine.budget import MAX_ROWS as MAX_ROWS
-from quickset_engine.catalog import DEFAULT_MODEL as DEFAULT_MODEL
-from quickset_engine.options import default_home as default_home
 
 from .. import serving
 from ..bench.prompts import BenchError

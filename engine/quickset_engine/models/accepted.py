@@ -6,7 +6,7 @@ from functools import cached_property
 import mlx.core as mx
 
 
-class Path:
+class Accepted:
     def __init__(self, rows: Sequence[int]) -> None:
         self._rows = list(rows)
         self.length = len(rows)
