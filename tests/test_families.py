@@ -1,5 +1,6 @@
 """Each family through the real loader and server, and what becomes of all the others."""
 
+import copy
 import json
 import logging
 from pathlib import Path
@@ -19,19 +20,34 @@ from servers import HELLO, server_thread
 from test_tree_pass import Stock, crooked_path, verify
 
 
+def stock_replies(folder, prompt, count, tie=0.0):
+    """Greedy decoding's reply, and those that take the other side where logits are within `tie`."""
+    stock = Stock(folder)
+
+    def extend(cache, unread, reply):
+        if len(reply) == count:
+            yield reply
+            return
+        for token in unread:
+            logits = floats(stock.model(mx.array([[token]]), cache=cache)[0, 0])
+        for token in np.flatnonzero(logits >= logits.max() - tie).tolist():
+            yield from extend(copy.deepcopy(cache), [token], [*reply, token])
+
+    return extend(stock.cache, prompt, [])
+
+
 def stock_reply(folder, prompt, count):
-    stock, tokens = Stock(folder), list(prompt)
-    for position in range(len(prompt) + count - 1):
-        logits = stock.model(mx.array([[tokens[position]]]), cache=stock.cache)
-        if position == len(tokens) - 1:
-            tokens.append(logits[0, 0].argmax().item())
-    return tokens[len(prompt) :]
+    return next(stock_replies(folder, prompt, count))
 
 
 @pytest.mark.parametrize(("bits", "kernels"), [(None, "auto"), (8, "auto"), (4, "reference")])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_server_writes_what_stock_decoding_writes(checkpoint, home, family, bits, kernels):
-    """The 4-bit CPU kernels round their inputs, so they are only held to their own plain reply."""
+    """The quantised CPU kernels round their inputs.
+
+    At 8 bits that moves a logit by up to 0.008, which can tip a near-tie. At 4 bits they are only
+    held to their own plain reply.
+    """
     changes = {"bits": bits, "head_dim": 32} if bits else {}
     model, drafter = checkpoint(family, **changes), checkpoint(family, noise=0.02, **changes)
     config = Config(
@@ -41,8 +57,9 @@ def test_the_server_writes_what_stock_decoding_writes(checkpoint, home, family, 
         reply = server.chat(temperature=0, max_tokens=24, extra_body={"ignore_eos": True})
         tokenizer = server.worker.tokenizer
     prompt = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)
-    expected = tokenizer.decode(stock_reply(model, prompt, 24), skip_special_tokens=True)
-    assert reply.choices[0].message.content == expected
+    replies = stock_replies(model, prompt, 24, tie=0.01 if bits == 8 else 0)
+    expected = [tokenizer.decode(tokens, skip_special_tokens=True) for tokens in replies]
+    assert reply.choices[0].message.content in expected
     assert reply.timings["tokens_per_round"] > 1
 
 
