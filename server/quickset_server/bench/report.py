@@ -79,7 +79,7 @@ def show(report: Json) -> None:
         console.print(f"{name}: {value}", soft_wrap=True)
     table = Table("", box=box.SIMPLE_HEAD)
     for mode in modes:
-        table.add_column(Text(mode["name"]), justify="right")
+        table.add_column(Text(mode["name"]), justify="right", overflow="fold")  # keeps a port
     for key, (label, style) in ROWS.items():
         table.add_row(label, *(format(mode[key], style) if key in mode else "" for mode in modes))
     for kind in modes[0]["kinds"]:
