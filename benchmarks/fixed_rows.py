@@ -42,9 +42,7 @@ def main(bits: str, *names: str) -> None:
 
     speeds, rounds = defaultdict(list), Counter[str]()
     for prompt in WARM_UP, *read_prompts(BUILT_IN):
-        ids = engine.tokenizer.apply_chat_template(
-            list(prompt.messages), add_generation_prompt=True
-        )
+        ids = prompt.encode(engine.tokenizer)
         request = Request(ids, max_tokens=24 if prompt is WARM_UP else TOKENS, ignore_eos=True)
         seqs = {name: entrant.submit(request) for name, entrant in engines.items()}
         for name, seconds in decode(engines, seqs).items():

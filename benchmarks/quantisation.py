@@ -33,9 +33,7 @@ def conversations(name: str) -> list[list[int]]:
     """The built-in prompts, each with the unquantised model's reply."""
     engine, texts = Engine(name), []
     for prompt in read_prompts(BUILT_IN):
-        ids = engine.tokenizer.apply_chat_template(
-            list(prompt.messages), add_generation_prompt=True
-        )
+        ids = prompt.encode(engine.tokenizer)
         updates = engine.generate(Request(ids, max_tokens=REPLY, ignore_eos=True))
         texts.append(ids + [token for update in updates for token in update.tokens])
     return texts

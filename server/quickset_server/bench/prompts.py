@@ -3,9 +3,11 @@
 import random
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError, model_validator
+
+from quickset_engine.errors import one_line
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 
@@ -18,6 +20,13 @@ class BenchError(Exception):
 class Prompt:
     kind: str
     messages: tuple[dict[str, str], ...]
+
+    def encode(self, tokenizer: Any) -> list[int]:
+        try:
+            template = tokenizer.apply_chat_template
+            return list(template(list(self.messages), add_generation_prompt=True))
+        except Exception as error:
+            raise BenchError(f"the chat template refuses a prompt: {one_line(error)}") from error
 
     def preceded_by(self, text: str) -> "Prompt":
         first, *others = self.messages

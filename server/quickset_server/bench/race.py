@@ -9,7 +9,6 @@ from tqdm import tqdm
 
 from quickset_engine import Engine, Sampling
 from quickset_engine.contest import Contest
-from quickset_engine.errors import one_line
 
 from .prompts import BenchError, Prompt, filler
 from .runners import Local, Remote, Runner, Task
@@ -97,8 +96,4 @@ class Race:
         )
 
     def _encode(self, prompt: Prompt) -> list[int]:
-        try:
-            template = self._engine.tokenizer.apply_chat_template
-            return list(template(list(prompt.messages), add_generation_prompt=True))
-        except Exception as error:
-            raise BenchError(f"the chat template refuses a prompt: {one_line(error)}") from error
+        return prompt.encode(self._engine.tokenizer)
