@@ -11,9 +11,9 @@ from collections import Counter, defaultdict
 from statistics import geometric_mean
 
 from quickset_engine import Engine, Options, Request, Seq
-from quickset_engine.budget import Budget, Costs, survey
-from quickset_engine.catalog import DEFAULT_MODEL
-from quickset_engine.planner import Planner
+from quickset_engine.models.catalog import DEFAULT_MODEL
+from quickset_engine.speculation.budget import Budget, Costs, survey
+from quickset_engine.speculation.planner import Planner
 from quickset_server.bench.prompts import BUILT_IN, read_prompts
 from quickset_server.bench.race import WARM_UP
 

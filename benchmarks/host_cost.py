@@ -14,12 +14,12 @@ import mlx.core as mx
 import numpy as np
 
 from quickset_engine import Engine, Options, Request
-from quickset_engine.budget import Budget, Costs
-from quickset_engine.builder import Guess, Offer
-from quickset_engine.drafters.lookup import LookupDrafter
 from quickset_engine.models import Segment
 from quickset_engine.models.passes import Pass
-from quickset_engine.planner import Planner
+from quickset_engine.speculation.budget import Budget, Costs
+from quickset_engine.speculation.builder import Guess, Offer
+from quickset_engine.speculation.drafters.lookup import LookupDrafter
+from quickset_engine.speculation.planner import Planner
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer
 VOCAB = 64

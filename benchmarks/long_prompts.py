@@ -8,7 +8,7 @@ import sys
 import mlx.core as mx
 
 from quickset_engine import Engine, Options, Request
-from quickset_engine.catalog import DEFAULT_MODEL
+from quickset_engine.models.catalog import DEFAULT_MODEL
 from quickset_server.bench.prompts import filler
 
 

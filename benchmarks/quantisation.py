@@ -12,9 +12,9 @@ import mlx.core as mx
 import numpy as np
 
 from quickset_engine import Engine, Request
-from quickset_engine.catalog import DEFAULT_MODEL
+from quickset_engine.backends import Ops, load_ops
 from quickset_engine.models import Checkpoint, Segment, load_model
-from quickset_engine.ops import Ops, load_ops
+from quickset_engine.models.catalog import DEFAULT_MODEL
 from quickset_engine.options import default_home
 from quickset_engine.tree import Tree
 from quickset_server.bench.prompts import BUILT_IN, read_prompts

@@ -6,7 +6,7 @@ import pytest
 
 import tiny
 from quickset_engine import Engine, Options
-from quickset_engine.ops import load_ops
+from quickset_engine.backends import load_ops
 
 for variable in [name for name in os.environ if name.startswith("QUICKSET_")]:
     del os.environ[variable]

@@ -6,9 +6,9 @@ from pathlib import Path
 import mlx.core as mx
 
 import tiny
-from quickset_engine.budget.calibration import Calibration, sigmoid
-from quickset_engine.builder import Draft
-from quickset_engine.drafters import Ask
+from quickset_engine.speculation.budget.calibration import Calibration, sigmoid
+from quickset_engine.speculation.builder import Draft
+from quickset_engine.speculation.drafters import Ask
 
 FIXTURES = Path(__file__).parent / "fixtures" / "drafters"
 BLOCKS = ["dflash", "dflash2", "dflash-deepspec", "lilicorr-nvfp4"]

@@ -5,8 +5,8 @@ import numpy as np
 
 import tiny
 from quickset_engine import Request
-from quickset_engine.builder import Guess
-from quickset_engine.drafters.lookup import Index
+from quickset_engine.speculation.builder import Guess
+from quickset_engine.speculation.drafters.lookup import Index
 from quickset_engine.tree import Tree
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 from helpers import run
-from quickset_engine import Engine, Options, Sampling, machine
-from quickset_engine.budget import Budget, BudgetFile, Costs, survey
-from quickset_engine.budget.calibration import Curve, logit, sigmoid
-from quickset_engine.budget.rule import expected_tokens, merits
+from quickset_engine import Engine, Options, Sampling
+from quickset_engine.backends import machine
+from quickset_engine.speculation.budget import Budget, BudgetFile, Costs, survey
+from quickset_engine.speculation.budget.calibration import Curve, logit, sigmoid
+from quickset_engine.speculation.budget.rule import expected_tokens, merits
 
 ANY = range(1, 65)
 SCORES = [0.85**depth for depth in range(1, 32)]

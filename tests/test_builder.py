@@ -3,9 +3,9 @@ import itertools
 import numpy as np
 import pytest
 
-from quickset_engine.budget.calibration import Calibration
-from quickset_engine.builder import Draft, Guess
-from quickset_engine.drafters.lookup import Index, _continuations
+from quickset_engine.speculation.budget.calibration import Calibration
+from quickset_engine.speculation.builder import Draft, Guess
+from quickset_engine.speculation.drafters.lookup import Index, _continuations
 
 
 def offer(table, path=()):

@@ -2,8 +2,7 @@ import pytest
 from typer.testing import CliRunner
 
 from helpers import SMALL
-from quickset_engine import catalog
-from quickset_engine.models import Checkpoint
+from quickset_engine.models import Checkpoint, catalog
 from quickset_server.cli import app
 
 

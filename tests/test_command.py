@@ -12,7 +12,8 @@ import pytest
 
 import tiny
 from helpers import SMALL
-from quickset_engine import LoadError, catalog
+from quickset_engine import LoadError
+from quickset_engine.models import catalog
 from servers import QUICKSET, server_process
 
 ROOT = Path(__file__).parent.parent

@@ -11,8 +11,8 @@ import pytest
 
 from helpers import floats, random_tree
 from quickset_cpu import CpuKernels, build
-from quickset_engine.ops import Layout, checks, load_ops, reference
-from quickset_engine.ops.cpu import with_kernels
+from quickset_engine.backends import Layout, checks, load_ops, reference
+from quickset_engine.backends.cpu import with_kernels
 from quickset_engine.tree import Tree
 
 pytestmark = pytest.mark.cpu_kernels

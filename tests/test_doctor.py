@@ -8,9 +8,9 @@ import mlx.core as mx
 import pytest
 from typer.testing import CliRunner
 
-from quickset_engine import diagnostics
-from quickset_engine.models.kv import KeyValues
-from quickset_engine.ops import checks
+from quickset_engine.backends import checks
+from quickset_engine.cache.kv import KeyValues
+from quickset_engine.measure import diagnostics
 from quickset_server.cli import app
 from servers import QUICKSET
 

@@ -12,7 +12,8 @@ from mlx_lm.models import granite
 
 import tiny
 from helpers import floats, random_tree, run
-from quickset_engine import LoadError, Options, Request, machine
+from quickset_engine import LoadError, Options, Request
+from quickset_engine.backends import machine
 from quickset_engine.models import Checkpoint, Segment, load_model
 from quickset_engine.tree import Tree
 from quickset_server.config import Config

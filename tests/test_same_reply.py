@@ -7,7 +7,7 @@ import pytest
 import tiny
 from helpers import SMALL, run
 from quickset_engine import Request, Sampling
-from quickset_engine.budget import MAX_ROWS
+from quickset_engine.speculation.budget import MAX_ROWS
 
 SAMPLINGS = [
     Sampling(),

@@ -5,7 +5,7 @@ import pytest
 from helpers import floats, run
 from quickset_engine import RequestError, Sampling
 from quickset_engine.models import Segment
-from quickset_engine.sampling import Sampler
+from quickset_engine.sampling.sampler import Sampler
 from quickset_engine.tree import Tree
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from helpers import run
 from quickset_engine import LoadError, Request, RequestError, Sampling
-from quickset_engine.builder import Guess
+from quickset_engine.speculation.builder import Guess
 
 KINDS = ["llama", "qwen3_5", "nemotron_h", "gemma3_text"]
 START, END = 264, 265  # the tiny tokenizer's <|im_start|> and <|im_end|>

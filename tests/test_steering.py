@@ -11,11 +11,11 @@ from llguidance import LLParserLimits
 import tiny
 from helpers import Script, floats, random_tree, run, spell
 from quickset_engine import Request, RequestError, Sampling, grammar
-from quickset_engine.budget.calibration import Calibration
-from quickset_engine.builder import Draft, Guess
 from quickset_engine.models import Segment
-from quickset_engine.prediction import Prediction
-from quickset_engine.sampling import Sampler, recommended
+from quickset_engine.sampling.sampler import Sampler, recommended
+from quickset_engine.speculation.budget.calibration import Calibration
+from quickset_engine.speculation.builder import Draft, Guess
+from quickset_engine.speculation.prediction import Prediction
 from quickset_engine.tree import Tree
 
 EOS = "<|im_end|>"

@@ -5,7 +5,7 @@ import pytest
 
 from helpers import Script, run
 from quickset_engine import Request
-from quickset_engine.stopping import StopMatcher
+from quickset_engine.sampling.output import StopMatcher
 
 EOS = "<|im_end|>"
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from quickset_engine import Options, Request, Trace
-from quickset_engine.builder import Node
+from quickset_engine.speculation.builder import Node
 from quickset_engine.tree import Tree
 from quickset_server.config import Config
 from servers import server_thread

@@ -13,13 +13,13 @@ from mlx.utils import tree_flatten
 import tiny
 from drafting import BLOCKS, DRAFTERS, FIXTURES, expected, guesses, stored, write, write_target
 from helpers import floats, run
-from quickset_engine import LoadError, Request, Sampling, catalog
-from quickset_engine.budget import MAX_ROWS
-from quickset_engine.builder import Node
-from quickset_engine.drafters import MAX_QUEUED, Ask
-from quickset_engine.drafters.trained.config import BlockConfig, Reach
-from quickset_engine.drafters.trained.lattice import LEAST
-from quickset_engine.models import Checkpoint, Segment, load_model
+from quickset_engine import LoadError, Request, Sampling
+from quickset_engine.models import Checkpoint, Segment, catalog, load_model
+from quickset_engine.speculation.budget import MAX_ROWS
+from quickset_engine.speculation.builder import Node
+from quickset_engine.speculation.drafters import MAX_QUEUED, Ask
+from quickset_engine.speculation.drafters.trained.config import BlockConfig, Reach
+from quickset_engine.speculation.drafters.trained.lattice import LEAST
 from quickset_engine.tree import Tree
 
 TEXT, PROMPT = expected("dflash")["text"], expected("dflash")["prompt"]

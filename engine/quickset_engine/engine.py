@@ -8,17 +8,17 @@ from typing import cast
 
 import mlx.core as mx
 
-from .assembly import Parts
-from .budget import MAX_ROWS
 from .grammar import Vocabulary
+from .loaded import Parts
 from .logprobs import Logprob, measure
 from .models import Segment
 from .options import Options
-from .planner import Planner
 from .request import Request, Stats, Update, ms_since
-from .scheduler import Scheduler
+from .sampling.output import Writer, decoder
+from .scheduling.scheduler import Scheduler
 from .seq import Seq
-from .stopping import Writer, decoder
+from .speculation.budget import MAX_ROWS
+from .speculation.planner import Planner
 from .trace import Trace
 from .tree import Tree
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from .ops import Ops
+from .backends import Ops
 
 MAX_TOP = 20
 LOWEST = -9999.0  # stands for minus infinity, which JSON cannot hold

@@ -6,8 +6,8 @@ from typing import Literal
 
 from platformdirs import user_cache_path
 
-from .budget import MAX_ROWS
 from .errors import LoadError
+from .speculation.budget import MAX_ROWS
 
 
 def default_home() -> Path:

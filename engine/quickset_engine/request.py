@@ -7,8 +7,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from .errors import RequestError
 from .grammar import Grammar
 from .logprobs import MAX_TOP, Logprob
-from .sampling import Sampling
-from .stopping import FinishReason
+from .sampling.output import FinishReason
+from .sampling.sampler import Sampling
 from .trace import Trace
 
 

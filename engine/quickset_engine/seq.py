@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from .cache.prefixes import Prefix, as_array
 from .logprobs import Logprob
 from .models import Cache
-from .prediction import Prediction
-from .prefixes import Prefix, as_array
 from .request import Request, Timings, Update, ms_since
-from .sampling import Sampler
-from .stopping import FinishReason, Writer
+from .sampling.output import FinishReason, Writer
+from .sampling.sampler import Sampler
+from .speculation.prediction import Prediction
 from .trace import Trace
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .builder import Node
+from .speculation.builder import Node
 from .tree import Tree
 
 

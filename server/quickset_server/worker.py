@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 
-from quickset_engine import Engine, Seq, Timings, Update, machine
+from quickset_engine import Engine, Seq, Timings, Update
+from quickset_engine.backends import machine
 
 from .config import Config
 from .errors import ApiError

@@ -6,10 +6,10 @@ import mlx.core as mx
 import pytest
 from shim import Shim
 
-from quickset_engine import assembly
+from quickset_engine import loaded
+from quickset_engine.backends import trials, variants
+from quickset_engine.backends.metal import metal_ops
 from quickset_engine.models import tree_model
-from quickset_engine.ops import trials, variants
-from quickset_engine.ops.metal import metal_ops
 
 os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or the references are not exact on every GPU
 
@@ -33,9 +33,9 @@ def metal(shim, monkeypatch):
 @pytest.fixture
 def as_on_a_mac(monkeypatch):
     """An engine takes the Metal ops. Every kernel wins its race, and 8 keys are a long context."""
-    load_ops = assembly.load_ops
+    load_ops = loaded.load_ops
     monkeypatch.setattr(
-        assembly, "load_ops", lambda *args: metal_ops() if args[0] == "auto" else load_ops(*args)
+        loaded, "load_ops", lambda *args: metal_ops() if args[0] == "auto" else load_ops(*args)
     )
     monkeypatch.setattr(tree_model, "on_cpu", lambda: False)
     monkeypatch.setattr(trials, "race", lambda *_: trials.Timing(1.0, 2.0))

@@ -9,11 +9,12 @@ import pytest
 import quickset_metal
 import tiny
 from helpers import run
-from quickset_engine import Options, assembly, diagnostics
-from quickset_engine.ops import Layout, checks, reference, survey, trials
-from quickset_engine.ops.metal import MATCHERS, metal_ops
-from quickset_engine.ops.trials import race, run_trial
-from quickset_engine.ops.variants import Attention, Convolution, Fold, Recurrence, Size
+from quickset_engine import Options, loaded
+from quickset_engine.backends import Layout, checks, reference, report, trials
+from quickset_engine.backends.metal import MATCHERS, metal_ops
+from quickset_engine.backends.trials import race, run_trial
+from quickset_engine.backends.variants import Attention, Convolution, Fold, Recurrence, Size
+from quickset_engine.measure import diagnostics
 from quickset_engine.tree import Tree
 from quickset_metal import launch
 from quickset_server.config import Config
@@ -115,16 +116,16 @@ def test_the_trial_notices(edit_kernel, file, old, new):
 
 
 def test_doctor_shows_each_variant_and_where_it_loses(checkpoint, home, monkeypatch):
-    monkeypatch.setattr(diagnostics, "load_ops", assembly.load_ops)
+    monkeypatch.setattr(diagnostics, "load_ops", loaded.load_ops)
     monkeypatch.setattr(diagnostics, "ROW_COUNTS", (1,))
-    monkeypatch.setattr(survey, "METAL_VARIANTS", [("fold", Fold((2, 4, 32), 1, BF16))])
+    monkeypatch.setattr(report, "METAL_VARIANTS", [("fold", Fold((2, 4, 32), 1, BF16))])
     monkeypatch.setattr(trials, "race", lambda _, __, args: trials.Timing(len(args), 3.0))
     sections = diagnostics.examine(checkpoint("qwen3_5"), Options(home=home))
     lines = [line for section in sections for line in section.lines]
-    report = "\n".join(" ".join(line.text.split()) for line in lines)
-    assert "fold (2/1 heads of 4x32, bfloat16): ok\n3 rows 2.000 ms, reference 3.000 ms\n" in report
-    assert "recur (Gated DeltaNet, 4/2 heads of 16x32, float32): ok" in report
-    assert "8 rows 8.000 ms, reference 3.000 ms; slower, so not used" in report
+    text = "\n".join(" ".join(line.text.split()) for line in lines)
+    assert "fold (2/1 heads of 4x32, bfloat16): ok\n3 rows 2.000 ms, reference 3.000 ms\n" in text
+    assert "recur (Gated DeltaNet, 4/2 heads of 16x32, float32): ok" in text
+    assert "8 rows 8.000 ms, reference 3.000 ms; slower, so not used" in text
     assert not any(line.is_fault for line in lines)
 
 

@@ -6,8 +6,8 @@ import pytest
 
 import quickset_metal
 from helpers import floats, random_tree
-from quickset_engine.ops import Layout, checks, reference
-from quickset_engine.ops.variants import Fold, normal
+from quickset_engine.backends import Layout, checks, reference
+from quickset_engine.backends.variants import Fold, normal
 from quickset_engine.tree import Tree
 from quickset_metal.tables import MAX_NODES, SLOTS, visit_table
 

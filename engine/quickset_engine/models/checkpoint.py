@@ -11,8 +11,8 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 from mlx_lm import utils
 
-from ..catalog import repository
 from ..errors import LoadError, one_line
+from .catalog import repository
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models import llama, qwen2, qwen3
 
-from ..ops import Ops, reference
+from ..backends import Ops, reference
 from . import seam
 from .passes import LayerView, attend
 

@@ -2,8 +2,8 @@
 
 import mlx.core as mx
 
+from ..backends import Ops
 from ..errors import one_line
-from ..ops import Ops
 from ..tree import Tree
 from . import audit, seam
 from .checkpoint import Checkpoint

@@ -12,10 +12,10 @@ from typing import Any, cast
 import mlx.core as mx
 from mlx_lm.models import base
 
-from ..ops import Layout, Ops
+from ..backends import Layout, Ops
+from ..cache.tree_cache import TreeCache
 from .interface import Segment
 from .seam import Positions
-from .tree_cache import TreeCache
 
 
 class Pass:

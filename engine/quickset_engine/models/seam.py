@@ -14,7 +14,7 @@ import mlx.nn as nn
 from mlx_lm.models import activations, base
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from ..ops import Ops, on_cpu, reference
+from ..backends import Ops, on_cpu, reference
 
 Module = Any  # mlx-lm's classes have no types
 

@@ -9,10 +9,10 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
+from ..cache.tree_cache import thin_out
 from ..tree import Tree
 from . import seam
 from .interface import Segment
-from .tree_cache import thin_out
 
 MAX_MARKS = 2  # each is a whole copy
 

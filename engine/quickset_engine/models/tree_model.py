@@ -7,16 +7,16 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models import cache as stock_caches
 
-from ..ops import Ops, on_cpu
+from ..backends import Ops, on_cpu
+from ..cache.kv import KeyValues
+from ..cache.recurrent import RecurrentState
+from ..cache.tree_cache import MAX_MARKS, Layer, TreeCache
 from ..tree import Tree
 from . import seam
 from .dense_block import fuse_blocks
 from .interface import Segment
-from .kv import KeyValues
 from .mixers import MIXERS, stock_prefill
 from .passes import LayerView, Pass
-from .recurrent import RecurrentState
-from .tree_cache import MAX_MARKS, Layer, TreeCache
 
 EMBEDDING = -1  # as a tap: the input of the first layer
 

@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from quickset_engine import Engine, Sampling
-from quickset_engine.contest import Contest
+from quickset_engine.measure.benchmark import Contest
 
 from .prompts import BenchError, Prompt, filler
 from .runners import Local, Remote, Runner, Task

@@ -10,8 +10,8 @@ from typing import Any
 import httpx
 
 from quickset_engine import Request, Sampling, Timings
-from quickset_engine.contest import Contest
 from quickset_engine.errors import one_line
+from quickset_engine.measure.benchmark import Contest
 
 from .prompts import BenchError, Prompt
 

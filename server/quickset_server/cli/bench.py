@@ -8,10 +8,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from quickset_engine import Engine, Options, machine
-from quickset_engine.budget import MAX_ROWS
-from quickset_engine.catalog import DEFAULT_MODEL
+from quickset_engine import Engine, Options
+from quickset_engine.backends import machine
+from quickset_engine.models.catalog import DEFAULT_MODEL
 from quickset_engine.options import default_home
+from quickset_engine.speculation.budget import MAX_ROWS
 
 from ..bench import report
 from ..bench.prompts import BUILT_IN, BenchError, read_prompts

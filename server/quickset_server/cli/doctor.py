@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from quickset_engine import Options
-from quickset_engine.diagnostics import examine
+from quickset_engine.measure.diagnostics import examine
 from quickset_engine.options import default_home
 
 from . import options as flags

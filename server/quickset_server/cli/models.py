@@ -2,8 +2,8 @@
 
 import typer
 
-from quickset_engine import catalog
-from quickset_engine.memory import size_text
+from quickset_engine.models import catalog
+from quickset_engine.scheduling.memory import size_text
 
 LEGEND = """
 * is the default on this machine. --model also takes any other repository or folder.

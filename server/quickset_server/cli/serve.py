@@ -1,7 +1,7 @@
 """`quickset serve`."""
 
 from quickset_engine import Options
-from quickset_engine.catalog import DEFAULT_MODEL
+from quickset_engine.models.catalog import DEFAULT_MODEL
 from quickset_engine.options import default_home
 
 from .. import serving

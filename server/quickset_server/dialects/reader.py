@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
-from quickset_engine.stopping import partial_match
+from quickset_engine.sampling.output import partial_match
 
 from ..events import Arguments, CallStart, Event, Reasoning, Text
 

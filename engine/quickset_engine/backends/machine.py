@@ -1,0 +1,64 @@
+"""What the engine needs to know about the hardware that it runs on."""
+
+import os
+import platform
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+import mlx.core as mx
+
+from quickset_cpu.cores import usable_cores
+
+from ..speculation.budget import MAX_ROWS
+from . import on_cpu
+
+
+def describe() -> str:
+    device = mx.device_info().get("device_name", platform.processor())
+    cores = f", {usable_cores()} cores" if on_cpu() else ""
+    return f"{platform.system()} {platform.machine()}, {device}{cores}"
+
+
+def versions() -> str:
+    return ", ".join(f"{name} {version(name)}" for name in ("quickset", "mlx", "mlx-lm"))
+
+
+def row_counts(cpu: bool, experts: bool) -> Sequence[int]:
+    """The sizes of pass to choose from.
+
+    A GPU multiplies dense weights in whole tiles, so part of a tile costs no less than all of it.
+    Each row costs something on the CPU, and wherever it brings its own experts.
+    """
+    return range(1, MAX_ROWS + 1) if cpu or experts else (1, 8, 16, 32)
+
+
+def safe_memory() -> int:
+    """Bytes that leave room for the system and the user's other programs."""
+    if working_set := _working_set():
+        return int(0.9 * working_set)
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for limit in "memory.max", "memory/memory.limit_in_bytes":  # of a container
+        with suppress(OSError, ValueError):
+            total = min(total, int(Path("/sys/fs/cgroup", limit).read_text()))
+    return int(0.75 * total)
+
+
+def wire_memory(limit: int) -> None:
+    """Keep macOS from paging the GPU's buffers out, up to what it recommends."""
+    if working_set := _working_set():
+        with suppress(RuntimeError, ValueError):  # before macOS 15
+            mx.set_wired_limit(min(limit, working_set))
+
+
+def _working_set() -> int:
+    return int(mx.device_info().get("max_recommended_working_set_size", 0))
+
+
+def release_thread() -> None:
+    """Free MLX's state for a thread that is about to end.
+
+    Left to the thread's own exit, that races with the interpreter's and can abort the process.
+    """
+    mx.clear_streams()

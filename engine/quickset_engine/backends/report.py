@@ -1,0 +1,85 @@
+"""Every kernel's check and timing on typical shapes, for when there is no model to go by."""
+
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import Any
+
+import mlx.core as mx
+
+from .backend import Ops
+from .checks import Op
+from .trials import Trial, race
+from .variants import Args, Attention, Convolution, Fold, Recurrence, Size, Variant, normal
+
+BF16 = mx.bfloat16
+ROWS, WIDTH, VOCAB = 8, 512, 8192
+
+METAL_VARIANTS: list[tuple[str, Variant]] = [
+    ("attention", Attention(32, 8, 128, BF16)),
+    ("attention", Attention(24, 4, 256, BF16)),
+    ("convolve", Convolution(8192, 4, BF16, BF16)),
+    ("recur", Recurrence(Fold((32, 128, 128), 16, BF16), has_beta=True)),
+    ("recur", Recurrence(Fold((64, 64, 128), 8, BF16), has_beta=False)),
+    ("fold", Fold((32, 128, 128), 16, BF16)),
+]
+# Smaller, since the references are slow on the CPU.
+CPU_VARIANTS: dict[str, Variant] = {
+    "attention": Attention(4, 2, 64, BF16),
+    "convolve": Convolution(2048, 4, BF16, BF16),
+    "recur": Recurrence(Fold((8, 64, 64), 4, BF16), has_beta=True),
+    "fold": Fold((8, 64, 64), 4, BF16),
+}
+
+
+def survey_kernels(ops: Ops) -> Iterator[Trial]:
+    if ops.backend == "metal":
+        for name, variant in METAL_VARIANTS:
+            getattr(ops, name)(*variant.sample(variant.sizes()[0]))  # which runs its trial
+            yield ops.trials.done[variant]
+        return
+    for name in (field.name for field in fields(Ops)):
+        if name in ops.fallbacks:
+            yield Trial(name, "", ops.fallbacks[name])
+        elif callable(op := getattr(ops, name)) and op is not getattr(Ops, name):
+            yield _time_cpu_kernel(name, ops)
+
+
+def _time_cpu_kernel(name: str, ops: Ops) -> Trial:
+    """It passed its check when it was loaded."""
+    if variant := CPU_VARIANTS.get(name):
+        size = next(size for size in variant.sizes() if size.rows in (3, ROWS))
+        args = variant.sample(size)
+        mx.eval([arg for arg in args if isinstance(arg, mx.array | tuple)])
+        timing = race(getattr(ops, name), getattr(Ops, name), args)
+        return Trial(name, str(variant), None, {size: timing})
+    if not (args := _sample(name, ops)):
+        return Trial(name, "")
+    timing = race(_bound(name, ops), _bound(name, Ops()), args[:1])
+    return Trial(name, f"width {args[0].shape[-1]}, bfloat16", None, {Size(ROWS): timing})
+
+
+def _bound(name: str, ops: Ops) -> Op:
+    """The op as a function of its first argument. Its weights are in its own back end's order."""
+    _, *rest = args = _sample(name, ops)
+    mx.eval([arg for arg in args if isinstance(arg, mx.array)])
+    op = getattr(ops, name)
+    return rest[0].apply if name == "matrix" else lambda x: op(x, *rest)
+
+
+def _sample(name: str, ops: Ops) -> Args:
+    def layers(count: int) -> list[tuple[Any, None]]:
+        return [(ops.matrix(normal(BF16, WIDTH, WIDTH) / 32), None)] * count
+
+    x, heads = normal(BF16, 1, ROWS, WIDTH), normal(BF16, 1, WIDTH // 64, ROWS, 64)
+    norm, logits = normal(BF16, WIDTH), normal(BF16, ROWS, VOCAB)
+    samples: dict[str, Args] = {
+        "matrix": (x, layers(1)[0][0]),
+        "rope": (heads, mx.arange(ROWS), 64, False, 1e4, 1.0, None),
+        "rms_norm": (x, norm, 1e-5),
+        "swiglu": (x, x),
+        "project_heads": (x, norm, 1e-5, layers(3), 64),
+        "feed_forward": (x, heads, norm, 1e-5, layers(4)),
+        "perturb": (logits, mx.ones((ROWS, 2), mx.uint32), 0.8, 20, 0.9, 0.0),
+        "top": (logits, 4),
+    }
+    return samples.get(name, ())

@@ -1,0 +1,91 @@
+"""One recurrent layer's state for one sequence."""
+
+import copy
+
+import mlx.core as mx
+
+from ..backends import Layout, Ops
+from ..backends.reference import Pending
+from .accepted import Accepted
+
+
+class RecurrentState:
+    """A state per row would be far too large, and which rows count is known only after the pass.
+
+    So a pass leaves `state` at the end of the history, and records three small vectors per row. The
+    commit notes the path through them, and the next pass, or `flush`, folds it in.
+    """
+
+    needs_marks = True
+
+    def __init__(self, ops: Ops) -> None:
+        self._ops = ops
+        self.history: mx.array | None = None  # the convolution's last inputs, [taps - 1, channels]
+        self.state: mx.array | None = None  # [heads, value_dim, key_dim]
+        self._pending: Pending | None = None
+        self._inputs: dict[str, mx.array] = {}  # of the current tree's rows
+        self._updates: mx.array | None = None
+
+    @property
+    def arrays(self) -> list[mx.array]:
+        return [array for array in (self.history, self.state) if array is not None]
+
+    def convolve(
+        self, layout: Layout, x: mx.array, weight: mx.array, bias: mx.array | None
+    ) -> mx.array:
+        if self.history is None:
+            self.history = mx.zeros((weight.shape[1] - 1, x.shape[1]), x.dtype)
+        y = self._ops.convolve(self._all_rows("x", x), self.history, weight, bias, layout)
+        return y[layout.start :] if layout.start else y
+
+    def recur(
+        self,
+        layout: Layout,
+        q: mx.array,
+        k: mx.array,
+        v: mx.array,
+        g: mx.array,
+        beta: mx.array | None = None,
+    ) -> mx.array:
+        if self.state is None:
+            self.state = mx.zeros((*v.shape[1:], k.shape[2]), mx.float32)
+        rows = [self._all_rows(name, x) for name, x in zip("qkvg", (q, k, v, g), strict=True)]
+        beta = None if beta is None else self._all_rows("beta", beta)
+        y, self.state, self._updates = self._ops.recur(
+            self.state, self._pending, *rows, beta, layout
+        )
+        self._pending = None
+        return y[layout.start :] if layout.start else y
+
+    def commit(self, path: Accepted) -> None:
+        if path.length and self.history is not None and self._updates is not None:
+            recent = mx.concatenate([self.history, self._inputs["x"][path.rows]])
+            self.history = mx.contiguous(recent[path.length :])
+            self._pending = self._inputs["g"], self._updates, self._inputs["k"], path.rows
+        self._inputs, self._updates = {}, None
+
+    def flush(self) -> None:
+        if self._pending:
+            self.state, self._pending = self._ops.fold(self.state, self._pending), None
+
+    def emptied(self) -> "RecurrentState":
+        return RecurrentState(self._ops)
+
+    def can_rewind(self, tokens: int) -> bool:
+        return tokens == 0
+
+    def fork(self, rewind: int = 0) -> "RecurrentState":
+        self.flush()
+        twin = copy.copy(self)  # no array here is ever written in place
+        twin._inputs, twin._updates = {}, None
+        return twin
+
+    def footprint(self, tokens: int, rows: int) -> int:
+        """The state before and after a fold, and the records of a pass of so many rows."""
+        assert self.history is not None
+        return 2 * sum(array.nbytes for array in self.arrays) + rows * 12 * self.history.shape[1]
+
+    def _all_rows(self, name: str, x: mx.array) -> mx.array:
+        """A tree that grows runs again from its root, as the earlier rows' states are gone."""
+        self._inputs[name] = mx.concatenate([self._inputs[name], x]) if name in self._inputs else x
+        return self._inputs[name]

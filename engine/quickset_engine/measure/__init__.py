@@ -1,0 +1,1 @@
+"""The facts behind `quickset bench` and `quickset doctor`."""

@@ -1,0 +1,122 @@
+"""One loaded model, decoding in several modes that share nothing else, for `quickset bench`."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from ..engine import Engine
+from ..models import Cache, Segment
+from ..request import Request, Timings
+from ..sampling.sampler import Sampler
+from ..speculation.budget import Budget, Costs, survey
+from ..speculation.planner import Plan, Planner
+from ..tree import Tree
+
+MODES = "off", "chain", "tree"
+
+
+@dataclass(frozen=True)
+class Reply:
+    tokens: list[int]
+    timings: Timings
+
+
+@dataclass(frozen=True)
+class Heat:
+    """Requests that ran together."""
+
+    replies: list[Reply]
+    expected_tokens: float  # of all rounds, by the calibrated scores
+    peak_bytes: int  # that MLX held
+
+
+class Tally(Planner):
+    expected_tokens = 0.0
+
+    def learn(self, plan: Plan, emitted: Sequence[list[int]], verify_ms: float) -> None:
+        for tree, best in zip(plan.trees, plan.best, strict=True):
+            self.expected_tokens += 1 + sum(node.score for node in best[: len(tree) - 1])
+        super().learn(plan, emitted, verify_ms)
+
+
+class Contest:
+    """Each mode has its own budget, started from nothing, and no heat sees another's cache."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._parts = parts = engine._parts
+        drafters, counts = parts.planner.drafters, parts.planner.budget.counts
+        costs = Costs(survey(parts.time_pass, counts))
+        self._planners = {
+            mode: Tally(
+                drafters if mode != "off" else [],
+                Budget(counts, copy.deepcopy(costs)),
+                rows=engine.options.rows if mode != "off" else 1,
+                chain=mode == "chain",
+            )
+            for mode in (MODES if drafters else MODES[:1])
+        }
+
+    @property
+    def modes(self) -> list[str]:
+        return list(self._planners)
+
+    def run(self, mode: str, requests: Sequence[Request]) -> Heat:
+        planner = self._planners[mode]
+        planner.expected_tokens = 0.0
+        engine = self._engine._planned_by(planner)
+        mx.reset_peak_memory()
+        seqs = [engine.submit(request) for request in requests]
+        while engine.num_running or engine.num_waiting:
+            engine.step()
+        if error := next((seq.error for seq in seqs if seq.error), None):
+            raise error
+        replies = [Reply(seq.reply, seq.timings) for seq in seqs]
+        return Heat(replies, planner.expected_tokens, mx.get_peak_memory())
+
+    def logit_difference(self, prompt: Sequence[int], reply: Sequence[int]) -> float:
+        """The largest difference between one-row passes and tree passes over a reply."""
+        plain, speculating = self._read(prompt[:-1]), self._read(prompt[:-1])
+        tokens, worst = [prompt[-1], *reply], 0.0
+        for start in range(0, len(tokens), 8):
+            path = tokens[start : start + 8]
+            rows = mx.concatenate([self._step(plain, Tree.chain([t]), [0]) for t in path])
+            ours = self._step(speculating, *_among_siblings(path))
+            worst = max(worst, float(mx.abs(ours - rows).max()))
+        return worst
+
+    def margin(self, request: Request, reply: Sequence[int]) -> float:
+        """By how much the best next token leads the second after `reply`, noise included."""
+        tokens = [*request.prompt, *reply]
+        logits = self._step(self._read(tokens[:-1]), Tree.chain(tokens[-1:]), [0])
+        scores = Sampler(request.sampling).scores(self._parts.ops, logits, [len(tokens)])
+        second, best = mx.sort(scores[0])[-2:]
+        return float(best - second)
+
+    def _read(self, tokens: Sequence[int]) -> Cache:
+        cache = self._parts.target.new_cache()
+        while unread := len(tokens) - cache.length:
+            rows = self._parts.memory.prefill_rows(cache.length, unread, hurried=False)
+            chunk = Tree.chain(tokens[cache.length : cache.length + rows])
+            self._parts.target.forward([Segment(cache, chunk, outputs=0, is_prefill=True)])
+            cache.commit(range(rows))
+            cache.flush()
+        return cache
+
+    def _step(self, cache: Cache, tree: Tree, path: list[int]) -> mx.array:
+        (logits,) = self._parts.target.forward([Segment(cache, tree, len(tree))])
+        mx.eval(logits := logits[mx.array(path)].astype(mx.float32))
+        cache.commit(path)
+        return logits
+
+
+def _among_siblings(tokens: Sequence[int]) -> tuple[Tree, list[int]]:
+    """A tree in which a wrong guess comes before each of the tokens, and the path to them."""
+    rows, parents, path = [tokens[0]], [-1], [0]
+    for token in tokens[1:]:
+        rows += [int(token == 0), token]
+        parents += [path[-1]] * 2
+        path.append(len(rows) - 1)
+    return Tree(tuple(rows), tuple(parents)), path

@@ -1,0 +1,167 @@
+"""The facts that `quickset doctor` shows. A part that fails says why, and the others go on."""
+
+import os
+import platform
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import version
+from typing import NamedTuple, cast
+
+import mlx.core as mx
+
+from ..backends import load_ops, machine, on_cpu
+from ..backends.report import survey_kernels
+from ..backends.trials import Trial
+from ..errors import one_line
+from ..loaded import Parts
+from ..models import Cache, Model, Segment, audit
+from ..options import Options
+from ..scheduling.memory import size_text
+from ..tree import Tree
+
+PROMPTS = ("The capital of France is", "def fibonacci(n):")
+REPLY_TOKENS = 24
+ROW_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64)
+TIMING_SECONDS = 30
+
+
+class Line(NamedTuple):
+    text: str
+    is_fault: bool = False
+
+
+class Section(NamedTuple):
+    title: str
+    lines: Iterator[Line]  # found as they are read, so a crash or a hang leaves the earlier ones
+
+
+def examine(model: str | None, options: Options) -> Iterator[Section]:
+    """Read each section's lines before asking for the next section."""
+    yield _section("Machine", _machine)
+    yield _section("Kernels", partial(_kernels, options))
+    if model is None:
+        return
+    loaded: list[Parts] = []
+    yield _section("Model", partial(_load, model, options, loaded.append))
+    for parts in loaded:
+        yield _section("Trees against plain decoding", partial(_exactness, parts))
+        yield _section("Cost of a pass, with no history", partial(_costs, parts))
+
+
+def _section(title: str, find: Callable[[], Iterator[Line]]) -> Section:
+    def lines() -> Iterator[Line]:
+        try:
+            yield from find()
+        except Exception as error:
+            yield Line(one_line(error), is_fault=True)
+
+    return Section(title, lines())
+
+
+def _machine() -> Iterator[Line]:
+    release = platform.mac_ver()[0]
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    yield Line(f"chip: {machine.describe()}")
+    yield Line(f"device: {'CPU' if on_cpu() else 'GPU'}, {mx.device_info().get('architecture')}")
+    yield Line(f"system: {f'macOS {release}' if release else platform.platform()}")
+    yield Line(f"memory: {size_text(total)}; by default {size_text(machine.safe_memory())} at most")
+    yield Line(f"versions: {machine.versions()}, transformers {version('transformers')}")
+    yield Line(f"python: {platform.python_version()}")
+
+
+def _kernels(options: Options) -> Iterator[Line]:
+    ops = load_ops(options.kernels, options.home)
+    yield Line(f"back end: {ops.backend}")
+    if ops.backend == "reference" and ops.fallbacks:  # nothing was built, all for the same reason
+        yield from (Line(cause, is_fault=True) for cause in set(ops.fallbacks.values()))
+        return
+    for trial in survey_kernels(ops):
+        yield from _trial_lines(trial, can_lose=ops.backend == "metal")
+
+
+def _trial_lines(trial: Trial, can_lose: bool) -> Iterator[Line]:
+    name = f"{trial.op} ({trial.variant})" if trial.variant else trial.op
+    yield Line(f"{name}: {trial.failure or 'ok'}", is_fault=bool(trial.failure))
+    for size, timing in trial.timings.items():
+        times = f"{timing.kernel_ms:8.3f} ms, reference {timing.reference_ms:8.3f} ms"
+        verdict = "; slower, so not used" if can_lose and not timing.pays else ""
+        yield Line(f"  {size!s:30}{times}{verdict}")
+
+
+def _load(model: str, options: Options, keep: Callable[[Parts], None]) -> Iterator[Line]:
+    yield Line(f"name: {model}")
+    keep(parts := Parts(model, replace(options, drafter="none")))
+    config, bits = parts.checkpoint.config, parts.checkpoint.bits
+    yield Line(f"family: {config['model_type']}{f', {bits} bits' if bits else ''}")
+    yield Line(f"weights: {size_text(parts.memory.weights)} in memory")
+    yield Line(f"context: {parts.info.context} tokens, of which {parts.info.capacity} fit")
+    for trial in parts.ops.trials.done.values():
+        yield from _trial_lines(trial, can_lose=True)
+
+
+def _exactness(parts: Parts) -> Iterator[Line]:
+    model = parts.target
+    if model.no_trees:
+        yield Line(f"none: it is served by plain decoding, because {model.no_trees}")
+        return
+    (logits,) = model.forward([Segment(model.new_cache(), Tree.chain([0]), 1)])
+    limit = audit.tolerance(logits.dtype, parts.checkpoint.bits)
+    error = audit.tree_error(model, model)
+    yield Line(f"logits: off by {error:.2g} of their spread (limit {limit})", not error < limit)
+    for text in PROMPTS:
+        prompt = parts.tokenizer.encode(text)
+        plain, rows = _plain_reply(model, prompt)
+        reply = _tree_reply(model, prompt, plain)
+        if reply == plain:
+            yield Line(f"reply to {text!r}: the same {len(plain)} tokens")
+            continue
+        at = next(i for i, token in enumerate(reply) if token != plain[i])
+        gap = float((rows[at][plain[at]] - rows[at][reply[at]]) / rows[at].std())
+        is_tie = gap < 2 * limit  # either logit may be off by the limit
+        verdict = f"{'a near-tie' if is_tie else 'no tie'} ({gap:.2g} of the spread)"
+        yield Line(f"reply to {text!r}: differs at token {at + 1}, {verdict}", not is_tie)
+
+
+def _plain_reply(model: Model, prompt: Sequence[int]) -> tuple[list[int], list[mx.array]]:
+    """A greedy reply, one row at a time, and the logits that chose each token."""
+    cache, tokens, rows = _read(model, prompt[:-1]), [prompt[-1]], []
+    for _ in range(REPLY_TOKENS):
+        (logits,) = model.forward([Segment(cache, Tree.chain(tokens[-1:]), 1)])
+        rows.append(logits[0].astype(mx.float32))
+        tokens.append(int(rows[-1].argmax()))
+        cache.commit([0])
+    return tokens[1:], rows
+
+
+def _tree_reply(model: Model, prompt: Sequence[int], guesses: Sequence[int]) -> list[int]:
+    """The same, by trees that hold the guesses on a crooked path among wrong ones."""
+    cache, tokens = _read(model, prompt[:-1]), [prompt[-1]]
+    while len(tokens) <= REPLY_TOKENS:
+        ahead = guesses[len(tokens) - 1 :][:3]
+        rows = [tokens[-1], *(token for right in ahead for token in (int(not right), right))]
+        tree = Tree(tuple(rows), (-1, 0, 0, 2, 2, 4, 4)[: len(rows)])
+        (logits,) = model.forward([Segment(cache, tree, len(tree))])
+        choices = cast(list[int], logits.argmax(axis=-1).tolist())
+        cache.commit(path := tree.accept(choices))
+        tokens += [choices[row] for row in path]
+    return tokens[1 : REPLY_TOKENS + 1]
+
+
+def _read(model: Model, tokens: Sequence[int]) -> Cache:
+    cache = model.new_cache()
+    model.forward([Segment(cache, Tree.chain(tokens), outputs=0, is_prefill=True)])
+    cache.commit(range(len(tokens)))
+    return cache
+
+
+def _costs(parts: Parts) -> Iterator[Line]:
+    deadline, one_row = time.monotonic() + TIMING_SECONDS, 0.0
+    for rows in ROW_COUNTS[: 1 if parts.target.no_trees else None]:
+        if time.monotonic() > deadline:
+            yield Line(f"stopped after {TIMING_SECONDS} seconds")
+            return
+        ms = min(parts.time_pass(rows) for _ in range(3))
+        one_row = one_row or ms
+        yield Line(f"{rows:2} row{'s' if rows > 1 else ' '} {ms:9.2f} ms {ms / one_row:6.2f}x")

@@ -1,0 +1,67 @@
+"""Changes to a row's logits that depend on its own path: penalties, bias and a grammar's mask."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import mlx.core as mx
+import numpy as np
+
+from ..backends import on_cpu
+from ..grammar import Guide
+from ..tree import Path
+
+if TYPE_CHECKING:
+    from .sampler import Sampling
+
+
+class Penalties:
+    """Penalties and bias. Only a few tokens have any, so only their columns are touched.
+
+    Presence and frequency count the reply, as OpenAI's do. Repetition also counts the prompt, as
+    Hugging Face's does. Each row adds the guesses on its own path to those counts.
+    """
+
+    def __init__(self, sampling: "Sampling", prompt: Sequence[int]) -> None:
+        self._sampling = sampling
+        self._counts: Counter[int] = Counter()
+        self._prompt = np.unique(np.array(prompt if sampling.repetition_penalty != 1 else [], int))
+        self._biased = np.array(list(sampling.logit_bias), int)
+        self._bias = np.array(list(sampling.logit_bias.values()), np.float32)
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        self._counts.update(tokens)
+
+    def apply(self, logits: mx.array, paths: Sequence[Path]) -> mx.array:
+        s = self._sampling
+        written = np.fromiter(self._counts, int)
+        guessed = np.array([token for path in paths for token in path], int)
+        ids = np.unique(np.concatenate([self._prompt, self._biased, written, guessed]))
+
+        counts = np.zeros((len(paths), len(ids)), np.float32)
+        counts[:, ids.searchsorted(written)] = list(self._counts.values())
+        rows = np.repeat(np.arange(len(paths)), [len(path) for path in paths])
+        np.add.at(counts, (rows, ids.searchsorted(guessed)), 1)
+        seen = counts > 0
+        shifts = -s.frequency_penalty * counts - s.presence_penalty * seen.astype(np.float32)
+        shifts[:, ids.searchsorted(self._biased)] += self._bias
+        seen[:, ids.searchsorted(self._prompt)] = True
+
+        if not (known := ids.searchsorted(logits.shape[-1])):  # a drafter may have fewer tokens
+            return logits
+        logits = logits.astype(mx.float32)  # a small penalty would vanish in 16 bits
+        columns = mx.array(ids[None, :known], mx.int32)
+        values = mx.take_along_axis(logits, columns, axis=1)
+        if s.repetition_penalty != 1:
+            factors = mx.array(np.where(seen[:, :known], s.repetition_penalty, 1), mx.float32)
+            values = mx.where(values > 0, values / factors, values * factors)
+        return mx.put_along_axis(logits, columns, values + mx.array(shifts[:, :known]), axis=1)
+
+
+def mask(logits: mx.array, guide: Guide, paths: Sequence[Path]) -> mx.array:
+    allowed: Any = np.stack([guide.allowed(path)[: logits.shape[-1]] for path in paths])
+    logits = logits[:, : allowed.shape[1]]  # a config may not say how far the logits are padded
+    if on_cpu():  # where MLX adds with vector instructions, but selects one element at a time
+        return logits + mx.array(np.where(allowed, np.float32(0), np.float32(-math.inf)))
+    return mx.where(mx.array(allowed), logits, -math.inf)

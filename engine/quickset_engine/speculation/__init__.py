@@ -1,0 +1,1 @@
+"""Guessing ahead: drafters offer, the builder merges, and the budget sizes the tree."""

@@ -1,0 +1,40 @@
+"""What the engine asks of a drafter."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from ...models import Resumable
+from ...seq import Seq
+from ..builder import Node
+
+
+class Ask(NamedTuple):
+    """What follows each of these nodes? Parents come first, and a round begins with the root."""
+
+    seq: Seq
+    nodes: list[Node]
+
+
+class Drafter(Protocol):
+    """A source of guesses.
+
+    It keeps its state in `seq.drafting[name]` and finds the committed path in `seq.tokens`, or in
+    `seq.cache.taps`, whenever it is next used. So a drafter that the budget skips does no work.
+    """
+
+    name: str
+    # How many nodes a step may be asked about. With 0, one step at the root offers all depths.
+    breadth: int
+    is_free: bool  # too cheap to be worth a decision
+    rewinds: bool  # whether its states can go back to any length without marks
+
+    def new_state(self) -> Resumable: ...
+
+    def footprint(self, tokens: int, rows: int) -> int:
+        """The most bytes that a state of so many tokens takes, during a pass of so many rows."""
+
+    def catch_up(self, seq: Seq) -> None:
+        """Take in a backlog of tokens, so that the next step costs what steps usually do."""
+
+    def step(self, asks: Sequence[Ask]) -> None:
+        """Call `offer` on every node that is asked about."""

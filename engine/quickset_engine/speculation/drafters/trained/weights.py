@@ -1,0 +1,102 @@
+"""Puts a checkpoint's tensors into a module, strictly: a wrong drafter would only be slow."""
+
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, cast
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+from mlx_lm.utils import infer_quant_config
+
+from ....backends import Ops
+from ....models import seam
+from ....models.passes import attend
+
+Tensors = dict[str, mx.array]
+
+# ModelOpt's scales for activations and caches, which Quickset leaves unquantised.
+ACTIVATION_SCALES = re.compile(r"\.(input|k|v)_scale$")
+
+
+def read_tensors(folder: Path) -> Tensors:
+    """Lazily: only the files' headers are read."""
+    files = (cast(Tensors, mx.load(str(path))) for path in sorted(folder.glob("*.safetensors")))
+    return {name: tensor for file in files for name, tensor in file.items()}
+
+
+def renamed(tensors: Tensors, rules: Mapping[str, str]) -> Tensors:
+    """Apply each pattern's replacement to the names in turn."""
+    for pattern, replacement in rules.items():
+        moved = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
+        if len(moved) < len(tensors):
+            raise ValueError(f"it has a tensor under two names, one of which matches {pattern}")
+        tensors = moved
+    return tensors
+
+
+def install(module: seam.Module, tensors: Tensors, dtype: mx.Dtype, ops: Ops) -> None:
+    """Give `module` its weights and Quickset's ops. This empties `tensors`, to free them early."""
+    factors = fit(module, tensors)
+    module.load_weights(list(tensors.items()))
+    tensors.clear()
+    module.set_dtype(dtype)
+    module.eval()
+    seam.install_ops(module, ops, attend)
+    for path, layer in module.named_modules():
+        if path in factors:
+            seam.wrap(layer, "__call__", lambda call, x, by=factors[path]: call(x) * by)
+
+
+def fit(module: seam.Module, tensors: Tensors) -> dict[str, float]:
+    """Quantise the layers that are stored so, and require the same names and shapes of both.
+
+    Returns the factor for the output of each NVFP4 layer.
+    """
+    factors = _from_nvfp4(tensors)
+
+    def packing(path: str, layer: seam.Module) -> Any:
+        is_packed = {f"{path}.weight", f"{path}.scales"} <= tensors.keys()
+        can_pack = hasattr(layer, "to_quantized")
+        return is_packed and can_pack and infer_quant_config(path, layer, tensors)
+
+    nn.quantize(module, class_predicate=packing)
+    wanted = cast(Tensors, dict(tree_flatten(module.parameters())))
+    if missing := wanted.keys() - tensors.keys():
+        raise ValueError(f"it lacks {_some(missing)}")
+    if unknown := tensors.keys() - wanted.keys():
+        raise ValueError(f"Quickset does not know {_some(unknown)}")
+    for name, tensor in tensors.items():
+        if tensor.shape != (shape := wanted[name].shape):
+            raise ValueError(f"{name} has the shape {tensor.shape}, but its config gives {shape}")
+        if _is_float(tensor) != _is_float(wanted[name]):
+            raise ValueError(
+                f"{name} has the type {tensor.dtype}, in no format that Quickset reads"
+            )
+    return factors
+
+
+def _from_nvfp4(tensors: Tensors) -> dict[str, float]:
+    """NVIDIA's packing is MLX's own, byte for byte, but for one more scale for the whole matrix."""
+    factors = {}
+    for name in list(tensors):
+        path, _, last = name.rpartition(".")
+        if ACTIVATION_SCALES.search(name):
+            del tensors[name]
+        elif last == "weight_scale_2" and {f"{path}.weight", name[:-2]} <= tensors.keys():
+            factors[path] = float(tensors.pop(name))
+            tensors[f"{path}.weight"] = tensors[f"{path}.weight"].view(mx.uint32)
+            tensors[f"{path}.scales"] = tensors.pop(f"{path}.weight_scale")
+            if f"{path}.bias" in tensors:
+                tensors[f"{path}.bias"] = tensors[f"{path}.bias"].astype(mx.float32) / factors[path]
+    return factors
+
+
+def _is_float(tensor: mx.array) -> bool:
+    return mx.issubdtype(tensor.dtype, mx.floating)
+
+
+def _some(names: Collection[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return f"the tensor{'s' * (len(names) > 1)} {', '.join(sorted(names)[:3])}{more}"

@@ -1,0 +1,144 @@
+"""The first half of a round: run the drafters while they pay, then choose each sequence's tree."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..request import ms_since
+from ..seq import Seq
+from ..tree import Tree
+from .budget import Budget
+from .builder import Draft, Node
+from .drafters import MAX_QUEUED, Ask, Drafter, Watch
+
+FLOOR = 0.01  # a less probable node never pays for its row
+
+
+@dataclass
+class Plan:
+    """One round. `trees` is all that the verify pass needs; the rest is for learning from it."""
+
+    seqs: Sequence[Seq]
+    drafts: list[Draft]
+    best: list[list[Node]]  # of each draft
+    trees: list[Tree] = field(default_factory=list)
+    steps_ms: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+    @property
+    def scores(self) -> list[float]:
+        return sorted((node.score for nodes in self.best for node in nodes), reverse=True)
+
+
+class Planner:
+    """With `rows`, the budget decides nothing: every tree is filled to that size if it can be."""
+
+    def __init__(
+        self, drafters: Sequence[Drafter], budget: Budget, rows: int | None, chain: bool
+    ) -> None:
+        self.drafters = drafters
+        self.budget = budget
+        self._rows = rows
+        self._chain = chain
+        self._max_nodes = (rows or budget.counts[-1]) - 1
+        self._floor = 0.0 if rows else FLOOR
+        self._watch = Watch([drafter.name for drafter in drafters if not drafter.is_free])
+
+    def settle(self, seq: Seq) -> None:
+        """Flush a sequence, and let its drafters catch up with it.
+
+        During prefill that keeps the stream from stalling after its first token. A drafter that is
+        being skipped is left behind, unless the target's hidden states are piling up for it.
+        """
+        seq.flush()
+        for drafter in self.drafters:
+            if seq.cache.taps or not self.budget.ledgers[drafter.name].skipped:
+                drafter.catch_up(seq)
+
+    def propose(self, seqs: Sequence[Seq]) -> Plan:
+        for seq in seqs:
+            if len(seq.cache.taps) > MAX_QUEUED:
+                self.settle(seq)
+        plan = Plan(seqs, [self._new_draft(seq) for seq in seqs], [[] for _ in seqs])
+        for drafter in self.drafters:
+            self._run(drafter, plan)
+        if self._rows:
+            plan.trees = [d.tree(nodes) for d, nodes in zip(plan.drafts, plan.best, strict=True)]
+        else:
+            spent_ms = sum(map(sum, plan.steps_ms.values()))
+            rows = self.budget.choose_rows(plan.scores, len(seqs), spent_ms)
+            plan.trees = self._share(plan, rows - len(seqs))
+        return plan
+
+    def learn(self, plan: Plan, emitted: Sequence[list[int]], verify_ms: float) -> None:
+        for seq, draft, tokens in zip(plan.seqs, plan.drafts, emitted, strict=True):
+            draft.learn(tokens)
+            if not seq.sampler.needs_paths:  # a grammar or a bias can foil any drafter
+                self._watch.observe(draft.root, tokens[0])
+        if not self._rows:
+            rows, total = sum(map(len, plan.trees)), sum(map(len, emitted))
+            self.budget.record(rows, verify_ms, plan.steps_ms, total)
+
+    def _new_draft(self, seq: Seq) -> Draft:
+        calibration = self.budget.calibrations["greedy" if seq.sampler.is_greedy else "sampled"]
+        max_depth = min(seq.writer.remaining - 1, self._max_nodes)
+        return Draft(seq.tokens[-1], calibration, max_depth, self._chain, seq.sampler.guide)
+
+    def _run(self, drafter: Drafter, plan: Plan) -> None:
+        budgeted = not (self._rows or drafter.is_free)
+        decide = self.budget.should_start
+        while frontier := self._frontier(drafter, plan):
+            asks = [Ask(plan.seqs[member], nodes) for member, nodes in frontier.items()]
+            if budgeted:
+                openings = [
+                    node.score * (1 - sum(child.p for child in node.ranked))
+                    for ask in asks
+                    for node in ask.nodes
+                ]
+                if not decide(drafter.name, plan.scores, openings, len(plan.seqs)):
+                    return
+                decide = self.budget.should_continue
+            for seq, nodes in asks:
+                if nodes[0].parent is None:
+                    drafter.catch_up(seq)
+            start = time.perf_counter()
+            drafter.step(asks)
+            for member in frontier:
+                plan.best[member] = plan.drafts[member].best(self._max_nodes, self._floor)
+            if budgeted:
+                plan.steps_ms[drafter.name].append(ms_since(start))
+                self._note_yield(drafter, plan.drafts[next(iter(frontier))], asks[0].nodes[0])
+            if not drafter.breadth:
+                return
+
+    def _frontier(self, drafter: Drafter, plan: Plan) -> dict[int, list[Node]]:
+        """For each sequence, the most probable nodes that the drafter has not looked below.
+
+        They include other sources' guesses, so one step can check a whole run of those.
+        """
+        frontier = {}
+        for member, (draft, best) in enumerate(zip(plan.drafts, plan.best, strict=True)):
+            # The children of a full tree's last node would not get a row.
+            inner = [draft.root, *best[: self._max_nodes - 1]]
+            nodes = [n for n in inner if drafter.name not in n.asked and n.depth < draft.max_depth]
+            if nodes:
+                frontier[member] = nodes[: drafter.breadth or 1]
+        return frontier
+
+    def _note_yield(self, drafter: Drafter, draft: Draft, node: Node) -> None:
+        if drafter.breadth:
+            shares = [child.p for child in draft.children(node) if drafter.name in child.sources]
+        else:
+            shares = [n.score for n in draft.best(self._max_nodes) if drafter.name in n.sources]
+        self.budget.ledgers[drafter.name].add_yield(shares)
+
+    @staticmethod
+    def _share(plan: Plan, rows: int) -> list[Tree]:
+        """Give the rows to the most probable nodes, whichever sequence they belong to."""
+        ranking = sorted((-n.score, member) for member, best in enumerate(plan.best) for n in best)
+        shares = Counter(member for _, member in ranking[:rows])
+        padding = max(0, rows - len(ranking))
+        return [
+            draft.tree(best[: shares[member]], padding if member == 0 else 0)
+            for member, (draft, best) in enumerate(zip(plan.drafts, plan.best, strict=True))
+        ]
