@@ -15,8 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from helpers import Script
 from quickset_engine import Engine
+from quickset_server.runtime.worker import Worker
 from quickset_server.serving import Server
-from quickset_server.worker import Worker
 
 QUICKSET = [sys.executable, "-m", "quickset_server"]
 HELLO = [{"role": "user", "content": "Hello"}]

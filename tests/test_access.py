@@ -5,9 +5,9 @@ import pytest
 from starlette.requests import Request
 
 from quickset_engine import Options
-from quickset_server.access import Access
 from quickset_server.config import Config
-from quickset_server.errors import ApiError
+from quickset_server.http.access import Access
+from quickset_server.http.errors import ApiError
 from servers import HELLO, QUICKSET, server_process, server_thread
 
 KEY = {"authorization": "Bearer sesame"}

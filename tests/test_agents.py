@@ -11,7 +11,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from families import EOS, write_call, write_family
 from quickset_engine import Options
 from quickset_server.config import Config
-from quickset_server.errors import ApiError
+from quickset_server.http.errors import ApiError
 from servers import HELLO, server_thread
 
 SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}

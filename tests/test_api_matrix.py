@@ -13,11 +13,11 @@ from schemathesis.checks import not_a_server_error
 
 import tiny
 from quickset_engine import Options
-from quickset_server.anthropic.schema import MessageRequest
 from quickset_server.config import Config
-from quickset_server.openai.chat_schema import ChatRequest
-from quickset_server.openai.completions import CompletionRequest
-from quickset_server.openai.responses_schema import ResponseRequest
+from quickset_server.protocols.anthropic.schema import MessageRequest
+from quickset_server.protocols.openai.chat_schema import ChatRequest
+from quickset_server.protocols.openai.completions import CompletionRequest
+from quickset_server.protocols.openai.responses_schema import ResponseRequest
 from servers import server_thread
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word on completions

@@ -14,10 +14,10 @@ from pydantic import BaseModel
 
 from families import EOS, write_call, write_family
 from quickset_engine import Options
+from quickset_server.chat.conversation import Chat, Tool
+from quickset_server.chat.dialects import Reader, Traits, dialect_for
+from quickset_server.chat.events import Answer
 from quickset_server.config import Config
-from quickset_server.conversation import Chat, Tool
-from quickset_server.dialects import Reader, Traits, dialect_for
-from quickset_server.events import Answer
 from servers import HELLO, server_thread
 
 NATIVE = ["hermes", "xml", "llama", "harmony", "generic"]

@@ -10,16 +10,16 @@ from starlette.exceptions import HTTPException
 from quickset_engine import RequestError
 
 from . import page
-from .access import protect
-from .anthropic.messages import Messages
+from .chat.conversation import Json
 from .config import Config
-from .conversation import Json
-from .errors import ApiError, refuse
-from .openai.chat import ChatCompletions
-from .openai.completions import Completions
-from .openai.responses import Responses
-from .service import Service
-from .worker import Worker
+from .http.access import protect
+from .http.errors import ApiError, refuse
+from .protocols.anthropic.messages import Messages
+from .protocols.openai.chat import ChatCompletions
+from .protocols.openai.completions import Completions
+from .protocols.openai.responses import Responses
+from .runtime.service import Service
+from .runtime.worker import Worker
 
 
 def create_app(worker: Worker, config: Config) -> FastAPI:

@@ -12,10 +12,10 @@ import uvicorn
 
 from quickset_engine import Engine
 
-from .access import is_loopback
 from .app import create_app
 from .config import Config
-from .worker import Worker
+from .http.access import is_loopback
+from .runtime.worker import Worker
 
 log = logging.getLogger(__name__)
 

@@ -12,14 +12,14 @@ from starlette.responses import Response
 from quickset_engine import Logprob, Sampling
 from quickset_engine.logprobs import MAX_TOP
 
-from ..bodies import read_body
-from ..config import Config
-from ..conversation import Json, Settings
-from ..events import Echo, Finish, Text
-from ..generation import Generation
+from ...chat.conversation import Json, Settings
+from ...chat.events import Echo, Finish, Text
+from ...config import Config
+from ...http.bodies import read_body
+from ...http.streaming import StreamedReply, whole_reply
+from ...runtime.generation import Generation
+from ...runtime.service import Prompt, Service
 from ..parameters import Common
-from ..replies import StreamedReply, whole_reply
-from ..service import Prompt, Service
 from .envelope import Envelope, choice, token_text
 
 COLUMNS = "tokens", "token_logprobs", "top_logprobs", "text_offset"

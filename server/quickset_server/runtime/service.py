@@ -8,10 +8,10 @@ from starlette.concurrency import run_in_threadpool
 
 from quickset_engine import Request, RequestError
 
-from .conversation import Chat, Settings
-from .dialects import Dialect, Reader, Traits, dialect_for
+from ..chat.conversation import Chat, Settings
+from ..chat.dialects import Dialect, Reader, Traits, dialect_for
+from ..chat.templates import Prompter
 from .generation import ChatTranscript, Generation, PlainTranscript, Transcript
-from .prompts import Prompter
 from .worker import Worker
 
 MAX_CHOICES = 128  # of one request, over all its prompts

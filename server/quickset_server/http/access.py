@@ -10,8 +10,8 @@ from fastapi import FastAPI, Request
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from . import page
-from .config import Config
+from .. import page
+from ..config import Config
 from .errors import ApiError, refuse
 
 OPEN_PATHS = ("/health", "/metrics", *page.FILES)

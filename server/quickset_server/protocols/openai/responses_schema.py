@@ -6,9 +6,9 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from quickset_engine import RequestError, Sampling
 
-from ..bodies import Schema
-from ..conversation import Chat, Json, Settings, call, decoded, message
-from ..errors import ApiError
+from ...chat.conversation import Chat, Json, Settings, call, decoded, message
+from ...http.bodies import Schema
+from ...http.errors import ApiError
 from ..parameters import MAX_MESSAGES, MAX_TOOLS, Common
 from ..turns import UNSEEN, text_of, turns
 from .chat_schema import Effort, typed

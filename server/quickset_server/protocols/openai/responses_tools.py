@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ..bodies import Schema
-from ..conversation import Json, Tool, decoded
+from ...chat.conversation import Json, Tool, decoded
+from ...http.bodies import Schema
 from ..parameters import MAX_TOOLS, ToolName
 from .chat_schema import Function
 

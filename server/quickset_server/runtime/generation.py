@@ -7,10 +7,10 @@ from typing import Protocol
 
 from quickset_engine import Logprob, Request, RequestError, Timings, Update
 
-from .conversation import Settings
-from .dialects import Reader
-from .errors import ApiError
-from .events import Answer, Echo, Event, Finish, Round, Text, Usage, joined
+from ..chat.conversation import Settings
+from ..chat.dialects import Reader
+from ..chat.events import Answer, Echo, Event, Finish, Round, Text, Usage, joined
+from ..http.errors import ApiError
 from .job import Job, Mailbox
 
 

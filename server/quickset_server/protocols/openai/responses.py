@@ -8,13 +8,13 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ..bodies import read_body
-from ..config import Config
-from ..conversation import Json, Settings
-from ..errors import ApiError
-from ..generation import Generation
+from ...chat.conversation import Json, Settings
+from ...config import Config
+from ...http.bodies import read_body
+from ...http.errors import ApiError
+from ...runtime.generation import Generation
+from ...runtime.service import Service
 from ..parts import Part, PartedReply
-from ..service import Service
 from .responses_schema import STATELESS, ResponseRequest
 from .responses_tools import custom_input, full_name
 

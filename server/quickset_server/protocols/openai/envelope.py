@@ -4,10 +4,10 @@ import time
 from collections.abc import AsyncIterator, Awaitable
 from dataclasses import asdict
 
-from ..conversation import Json
-from ..errors import ApiError
-from ..generation import Generation
-from ..replies import event
+from ...chat.conversation import Json
+from ...http.errors import ApiError
+from ...http.streaming import event
+from ...runtime.generation import Generation
 
 
 class Envelope:

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ..bodies import read_body
-from ..config import Config
-from ..conversation import Json, Settings, decoded
-from ..errors import ApiError
-from ..generation import Generation
+from ...chat.conversation import Json, Settings, decoded
+from ...config import Config
+from ...http.bodies import read_body
+from ...http.errors import ApiError
+from ...runtime.generation import Generation
+from ...runtime.service import Service
 from ..parts import Part, PartedReply
-from ..service import Service
 from .schema import CountRequest, MessageRequest
 
 SIGNATURE = "unsigned"  # nothing checks it, but clients may drop a thought that has none

@@ -8,10 +8,10 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from quickset_engine import Sampling
 
-from .bodies import Schema
-from .conversation import Json, Settings
-from .errors import ApiError
-from .service import MAX_CHOICES
+from ..chat.conversation import Json, Settings
+from ..http.bodies import Schema
+from ..http.errors import ApiError
+from ..runtime.service import MAX_CHOICES
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512

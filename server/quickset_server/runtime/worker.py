@@ -12,10 +12,10 @@ from queue import SimpleQueue
 from quickset_engine import Engine, Seq, Timings, Update
 from quickset_engine.backends import machine
 
-from .config import Config
-from .errors import ApiError
+from ..config import Config
+from ..http.errors import ApiError
+from ..metrics import Metrics
 from .job import Job
-from .metrics import Metrics
 
 log = logging.getLogger(__name__)
 

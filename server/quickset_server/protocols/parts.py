@@ -8,12 +8,12 @@ from typing import Literal
 from starlette.requests import Request
 from starlette.responses import Response
 
-from .config import Config
-from .conversation import Json
-from .errors import ApiError
-from .events import Arguments, CallStart, Event, Finish, Reasoning, Text
-from .generation import Generation
-from .replies import StreamedReply, event, whole_reply
+from ..chat.conversation import Json
+from ..chat.events import Arguments, CallStart, Event, Finish, Reasoning, Text
+from ..config import Config
+from ..http.errors import ApiError
+from ..http.streaming import StreamedReply, event, whole_reply
+from ..runtime.generation import Generation
 
 Kind = Literal["reasoning", "text", "call"]
 

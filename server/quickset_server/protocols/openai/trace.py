@@ -2,8 +2,8 @@
 
 from quickset_engine import Vocabulary
 
-from ..conversation import Json
-from ..events import Round
+from ...chat.conversation import Json
+from ...chat.events import Round
 from .envelope import token_text
 
 

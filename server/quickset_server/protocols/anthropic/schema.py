@@ -7,8 +7,8 @@ from pydantic import BeforeValidator, Field
 
 from quickset_engine import RequestError, Sampling
 
-from ..bodies import Schema
-from ..conversation import Chat, Json, Settings, Tool, call, message
+from ...chat.conversation import Chat, Json, Settings, Tool, call, message
+from ...http.bodies import Schema
 from ..parameters import MAX_MESSAGES, MAX_TOOLS, Common, JsonSchema, Stop, ToolName
 from ..turns import UNSEEN, text_of, turns
 

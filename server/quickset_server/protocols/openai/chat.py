@@ -8,13 +8,13 @@ from starlette.responses import Response
 
 from quickset_engine import Logprob
 
-from ..bodies import read_body
-from ..config import Config
-from ..conversation import Json
-from ..events import Answer, Arguments, CallStart, Finish, Reasoning, Round, Text
-from ..generation import Generation
-from ..replies import StreamedReply, whole_reply
-from ..service import Service
+from ...chat.conversation import Json
+from ...chat.events import Answer, Arguments, CallStart, Finish, Reasoning, Round, Text
+from ...config import Config
+from ...http.bodies import read_body
+from ...http.streaming import StreamedReply, whole_reply
+from ...runtime.generation import Generation
+from ...runtime.service import Service
 from .chat_schema import ChatRequest
 from .envelope import Envelope, choice, token_text
 from .trace import trace_field

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from itertools import groupby
 from typing import Any
 
-from .conversation import Json, message
+from ..chat.conversation import Json, message
 
 UNSEEN = "[The tool returned something other than text, which this model cannot see.]"
 

@@ -7,8 +7,8 @@ from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 from quickset_engine import RequestError, Sampling
 from quickset_engine.logprobs import MAX_TOP
 
-from ..bodies import Schema
-from ..conversation import Chat, Json, Settings, Tool, call, decoded, message
+from ...chat.conversation import Chat, Json, Settings, Tool, call, decoded, message
+from ...http.bodies import Schema
 from ..parameters import MAX_MESSAGES, MAX_TOOLS, Common, JsonSchema, ToolName
 from ..turns import text_of
 

@@ -12,9 +12,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from .config import Config
-from .conversation import Json
-from .generation import Generation
+from ..chat.conversation import Json
+from ..config import Config
+from ..runtime.generation import Generation
 
 
 def event(payload: Json) -> str:
