@@ -34,7 +34,7 @@ jobs:
           ./dev --version
           .venv/bin/python -c 'import mlx.core as mx; assert mx.metal.is_available(), "no GPU"'
       - name: Test
-        run: ./dev test tests/metal tests/test_doctor.py tests/test_tree_pass.py
+        run: ./dev test tests/metal tests/server/cli/test_doctor.py tests/engine/models
       - name: Check and time the kernels at real sizes
         if: ${{ !cancelled() }}
         run: ./dev doctor

@@ -16,7 +16,7 @@ from quickset_engine import LoadError
 from quickset_engine.models import catalog
 from servers import QUICKSET, server_process
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[3]
 
 
 def failure(home, *flags):

@@ -9,6 +9,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm.models import granite
+from test_tree_pass import Stock, crooked_path, verify
 
 import tiny
 from helpers import floats, random_tree, run
@@ -18,7 +19,6 @@ from quickset_engine.models import Checkpoint, Segment, load_model
 from quickset_engine.tree import Tree
 from quickset_server.config import Config
 from servers import HELLO, server_thread
-from test_tree_pass import Stock, crooked_path, verify
 
 
 def stock_replies(folder, prompt, count, tie=0.0):
