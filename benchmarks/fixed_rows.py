@@ -11,8 +11,9 @@ from collections import Counter, defaultdict
 from statistics import geometric_mean
 
 from quickset_engine import Engine, Options, Request, Seq
+from quickset_engine.loaded import LoadedModel
 from quickset_engine.models.catalog import DEFAULT_MODEL
-from quickset_engine.speculation.budget import Budget, Costs, survey
+from quickset_engine.speculation.budget import Budget
 from quickset_engine.speculation.planner import Planner
 from quickset_server.bench.prompts import BUILT_IN, read_prompts
 from quickset_server.bench.race import WARM_UP
@@ -32,26 +33,26 @@ def decode(engines: dict[str, Engine], seqs: dict[str, Seq]) -> dict[str, float]
 
 
 def main(bits: str, *names: str) -> None:
-    engine = Engine(DEFAULT_MODEL, Options(quantize=None if bits == "16" else int(bits)))
-    drafters, counts = engine._planner.drafters, engine._planner.budget.counts
-    costs, engines = Costs(survey(engine._parts.time_pass, counts)), {}
+    model = LoadedModel(DEFAULT_MODEL, Options(quantize=None if bits == "16" else int(bits)))
+    drafters, counts = model.drafters, model.row_counts
+    costs, engines = model.measure_costs(), {}
     for name in names:
         rows, _, chain = name.partition("-")
         budget, size = Budget(counts, copy.deepcopy(costs)), None if rows == "auto" else int(rows)
-        engines[name] = engine._planned_by(Planner(drafters, budget, size, bool(chain)))
+        engines[name] = Engine(model, planner=Planner(drafters, budget, size, bool(chain)))
 
     speeds, rounds = defaultdict(list), Counter[str]()
     for prompt in WARM_UP, *read_prompts(BUILT_IN):
-        ids = prompt.encode(engine.tokenizer)
+        ids = prompt.encode(model.tokenizer)
         request = Request(ids, max_tokens=24 if prompt is WARM_UP else TOKENS, ignore_eos=True)
         seqs = {name: entrant.submit(request) for name, entrant in engines.items()}
         for name, seconds in decode(engines, seqs).items():
             if prompt is not WARM_UP:
                 speeds[name].append((TOKENS - 1) / seconds)
                 rounds[name] += seqs[name].timings.rounds
-    for name, laps in speeds.items():
-        per_round = len(laps) * (TOKENS - 1) / rounds[name]
-        print(f"{name}: {geometric_mean(laps):.1f} tokens/s, {per_round:.2f} tokens per round")
+    for name, results in speeds.items():
+        per_round = len(results) * (TOKENS - 1) / rounds[name]
+        print(f"{name}: {geometric_mean(results):.1f} tokens/s, {per_round:.2f} tokens per round")
 
 
 if __name__ == "__main__":

@@ -49,9 +49,10 @@ def round_ms(engine: Engine, context: int, drafters: list[Any]) -> tuple[float, 
     turns = iter(tables * 9)
 
     def forward(segments: Sequence[Segment]) -> list[mx.array]:
-        current = Pass(segments, engine._ops)
+        current = Pass(segments, engine.model.backend)
         current.layouts[0].mask(segments[0].cache.length, None)
-        current.caches[0].rows, current.caches[0].layers = len(segments[0].tree), []
+        current.caches[0].layers = []
+        current.caches[0].hold(len(segments[0].tree))
         return [next(turns)[: segments[0].outputs]]
 
     waited, evaluate = [0.0], mx.eval
@@ -66,11 +67,11 @@ def round_ms(engine: Engine, context: int, drafters: list[Any]) -> tuple[float, 
     budget.ledgers["lattice"].add_cost = lambda _, real=budget.ledgers["lattice"].add_cost: real(
         0.1
     )
-    engine = engine._planned_by(Planner(drafters, budget, None, False))
+    engine = Engine(engine.model, planner=Planner(drafters, budget, None, False))
     prompt = rng.integers(20, VOCAB, size=context).tolist()
     seq, times = engine.submit(Request(prompt, max_tokens=4000, ignore_eos=True)), []
     with (
-        mock.patch.object(engine._target, "forward", forward),
+        mock.patch.object(engine.model.target, "forward", forward),
         mock.patch("mlx.core.eval", timed_eval),
     ):
         while seq.is_prefilling:

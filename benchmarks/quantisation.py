@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from quickset_engine import Engine, Request
-from quickset_engine.backends import Ops, load_ops
+from quickset_engine.backends import Backend, load_backend
 from quickset_engine.models import Checkpoint, Segment, load_model
 from quickset_engine.models.catalog import DEFAULT_MODEL
 from quickset_engine.options import default_home
@@ -39,11 +39,11 @@ def conversations(name: str) -> list[list[int]]:
     return texts
 
 
-def log_probabilities(name: str, bits: int, ops: Ops, texts: list[list[int]]) -> np.ndarray:
+def log_probabilities(name: str, bits: int, backend: Backend, texts: list[list[int]]) -> np.ndarray:
     checkpoint = Float32(name)
     if bits:
         checkpoint.quantize(bits)
-    model, rows = load_model(checkpoint, ops), []
+    model, rows = load_model(checkpoint, backend), []
     for text in texts:
         (logits,) = model.forward([Segment(model.new_cache(), Tree.chain(text[:-1]), REPLY)])
         rows.append(np.array(logits).astype(np.float64))
@@ -56,7 +56,7 @@ def divergence(p: np.ndarray, q: np.ndarray) -> float:
 
 
 def main(name: str = DEFAULT_MODEL) -> None:
-    kernels, texts = load_ops("auto", default_home()), conversations(name)
+    kernels, texts = load_backend("auto", default_home()), conversations(name)
 
     def dequantised(weight: mx.array, affine: tuple[mx.array, ...], bits: int) -> Any:
         return kernels.matrix(mx.dequantize(weight, *affine, bits=bits) if bits else weight)

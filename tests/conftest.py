@@ -6,7 +6,7 @@ import pytest
 
 import tiny
 from quickset_engine import Engine, Options
-from quickset_engine.backends import load_ops
+from quickset_engine.backends import load_backend
 
 for variable in [name for name in os.environ if name.startswith("QUICKSET_")]:
     del os.environ[variable]
@@ -28,15 +28,15 @@ def home(request, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def best_ops(home):
-    ops = load_ops("auto", home)
-    assert not ops.fallbacks
-    return ops
+def best_backend(home):
+    backend = load_backend("auto", home)
+    assert not backend.fallbacks
+    return backend
 
 
 @pytest.fixture(scope="session", params=["auto", "reference"])
-def ops(request, home, best_ops):
-    return best_ops if request.param == "auto" else load_ops("reference", home)
+def backend(request, home, best_backend):
+    return best_backend if request.param == "auto" else load_backend("reference", home)
 
 
 @pytest.fixture(scope="session")

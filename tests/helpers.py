@@ -51,10 +51,10 @@ class Script:
         self.tokens = []
         self.before_pass = lambda: None
         self._engine = engine
-        self._forward = engine._target.forward
-        engine._target.forward = self._scripted_forward
+        self._forward = engine.model.target.forward
+        engine.model.target.forward = self._scripted_forward
         if oracle:
-            engine._planner.drafters = [self]
+            engine.planner.drafters = [self]
 
     def write(self, *pieces):
         self.tokens = spell(self._engine.tokenizer, *pieces)
@@ -66,7 +66,7 @@ class Script:
         self.before_pass()
         results = []
         for segment, logits in zip(segments, self._forward(segments), strict=True):
-            (seq,) = [s for s in self._engine._scheduler.running if s.cache is segment.cache]
+            (seq,) = [s for s in self._engine.scheduler.running if s.cache is segment.cache]
             first = segment.cache.length + 1 - len(seq.request.prompt)
             depths = segment.tree.depths[len(segment.tree) - segment.outputs :]
             wanted = mx.array([self._token(first + depth) for depth in depths], mx.int32)

@@ -195,7 +195,7 @@ def test_systemd_has_nothing_to_say_about_the_unit(tmp_path):
     assert int(re.search(r"TimeoutStopSec=(\d+)", unit.read_text())[1]) > Config.drain_s
 
 
-def test_the_launch_agent_serves_and_stops_cleanly(checkpoint, home, best_ops, tmp_path):
+def test_the_launch_agent_serves_and_stops_cleanly(checkpoint, home, best_backend, tmp_path):
     if sys.platform == "darwin":
         output_of("plutil", "-lint", DEPLOY / "local.quickset.plist")
     port, user = free_port(), tmp_path / "a user"

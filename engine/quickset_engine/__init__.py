@@ -9,7 +9,7 @@ from .grammar import Grammar, Vocabulary
 from .logprobs import Logprob
 from .options import Options
 from .request import ModelInfo, Request, Stats, Timings, Update
-from .sampling.sampler import Sampling
+from .sampling import Sampling
 from .seq import Seq
 from .trace import Trace
 

@@ -1,6 +1,5 @@
 """The engine: advances its sequences one step at a time."""
 
-import copy
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -8,19 +7,17 @@ from typing import cast
 
 import mlx.core as mx
 
-from .grammar import Vocabulary
-from .loaded import Parts
+from .loaded import LoadedModel
 from .logprobs import Logprob, measure
 from .models import Segment
 from .options import Options
 from .request import Request, Stats, Update, ms_since
-from .sampling.output import Writer, decoder
+from .sampling.output import OutputProcessor, decoder
 from .scheduling.scheduler import Scheduler
 from .seq import Seq
-from .speculation.budget import MAX_ROWS
 from .speculation.planner import Planner
 from .trace import Trace
-from .tree import Tree
+from .tree import MAX_ROWS, Tree
 
 log = logging.getLogger(__name__)
 
@@ -30,27 +27,36 @@ Updates = list[tuple[Seq, Update]]
 class Engine:
     """Synchronous, and bound to the thread that creates it, as all MLX work is."""
 
-    def __init__(self, model: str, options: Options | None = None) -> None:
-        self.options = options or Options()
-        self._parts = parts = Parts(model, self.options)
-        self.info = parts.info
-        self.tokenizer = parts.tokenizer
-        self.vocabulary = Vocabulary(parts.tokenizer, parts.info.vocab)
-        self._ops, self._target, self._planner = parts.ops, parts.target, parts.planner
-        self._scheduler = Scheduler(
-            self.options.max_batch, parts.memory, self._planner.settle, parts.boundaries
+    def __init__(
+        self,
+        model: str | LoadedModel,
+        options: Options | None = None,
+        *,
+        planner: Planner | None = None,
+    ) -> None:
+        """A model that is loaded already brings its own options."""
+        if not isinstance(model, LoadedModel):
+            model = LoadedModel(model, options or Options())
+        elif options:
+            raise TypeError("a loaded model has its options already")
+        self.model = model
+        self.options, self.info = model.options, model.info
+        self.tokenizer, self.vocabulary = model.tokenizer, model.vocabulary
+        self.planner = planner or model.new_planner()
+        self.scheduler = Scheduler(
+            self.options.max_batch, model.memory, self.planner.catch_up, model.boundaries
         )
 
     @property
     def num_waiting(self) -> int:
-        return len(self._scheduler.waiting)
+        return len(self.scheduler.waiting)
 
     @property
     def num_running(self) -> int:
-        return len(self._scheduler.running)
+        return len(self.scheduler.running)
 
     def stats(self) -> Stats:
-        scheduler, memory = self._scheduler, self._parts.memory
+        scheduler, memory = self.scheduler, self.model.memory
         return Stats(
             memory_limit=memory.limit,
             weights=memory.weights,
@@ -79,23 +85,23 @@ class Engine:
     def submit(self, request: Request) -> Seq:
         self.info.admit(request)
         room = self.info.capacity - len(request.prompt)
-        writer = Writer(
-            decoder(self.tokenizer, self._parts.special.difference(request.markers)),
+        output = OutputProcessor(
+            decoder(self.tokenizer, self.model.special.difference(request.markers)),
             eos=() if request.ignore_eos else self.tokenizer.eos_token_ids,
             stops=request.stop,
             max_tokens=min(request.max_tokens or room, room),
             context=request.prompt[-4:] if request.continues else (),
         )
-        drafting = {drafter.name: drafter.new_state() for drafter in self._planner.drafters}
-        seq = Seq(request, writer, self._target.new_cache(), drafting)
-        self._scheduler.waiting.append(seq)
+        drafting = {drafter.name: drafter.new_state() for drafter in self.planner.drafters}
+        seq = Seq(request, output, self.model.target.new_cache(), drafting)
+        self.scheduler.waiting.append(seq)
         return seq
 
     def cancel(self, seq: Seq) -> None:
-        """End a sequence wherever it is. What it has read stays available as a prefix."""
-        seq.writer.finish_reason = seq.finish_reason or "abort"
+        """End a sequence wherever it is. What it has computed stays available as a prefix."""
+        seq.finish("abort")
         try:
-            self._scheduler.retire(seq)
+            self.scheduler.retire(seq)
         except Exception:
             log.exception("A finished sequence could not be parked")
 
@@ -104,36 +110,27 @@ class Engine:
 
         An exception ends the sequences that it touched, with the finish reason "error".
         """
-        self._scheduler.schedule()
+        self.scheduler.schedule()
         updates = []
-        if decoding := [seq for seq in self._scheduler.running if not seq.is_prefilling]:
+        if decoding := [seq for seq in self.scheduler.running if not seq.is_prefilling]:
             updates += self._guarded(self._round, decoding)
-        if reading := self._scheduler.next_to_read():
-            updates += self._guarded(self._prefill, [reading])
+        if prefilling := self.scheduler.next_to_prefill():
+            updates += self._guarded(self._prefill, [prefilling])
         return updates
 
     def save(self) -> None:
         """Keep what the budget has learned for the next start."""
-        self._parts.save_budget()
-
-    def _planned_by(self, planner: Planner) -> "Engine":
-        """An engine on the same weights, with no sequences and no prefixes of its own yet."""
-        twin, parts = copy.copy(self), self._parts
-        twin._planner = planner
-        twin._scheduler = Scheduler(
-            self.options.max_batch, parts.memory, planner.settle, parts.boundaries
-        )
-        return twin
+        self.planner.save()
 
     def _round(self, seqs: Sequence[Seq]) -> Updates:
         """Commit the pending path, propose, verify, accept."""
         start = time.perf_counter()
         for seq in seqs:
             seq.commit()
-        plan = self._planner.propose(seqs)
+        plan = self.planner.propose(seqs)
         draft_ms = ms_since(start)
         segments = [Segment(s.cache, t, len(t)) for s, t in zip(seqs, plan.trees, strict=True)]
-        logits = self._target.forward(segments)
+        logits = self.model.target.forward(segments)
         choices = self._choose(seqs, plan.trees, logits)
         verify_ms = ms_since(start) - draft_ms
 
@@ -147,32 +144,32 @@ class Engine:
             logprobs = self._logprobs(seq, rows, seq.pend_path, tokens)
             trace = Trace.of(tree, best, seq.pend_path) if seq.request.trace else None
             updates.append((seq, seq.report(tokens, pieces, logprobs, len(tree), trace)))
-        self._planner.learn(plan, [update.tokens for _, update in updates], verify_ms)
+        self.planner.learn(plan, [update.tokens for _, update in updates], verify_ms)
         return updates
 
     def _prefill(self, seqs: Sequence[Seq]) -> Updates:
-        """Read a chunk of a prompt: a chain that is accepted whole. The last gives a token."""
+        """A chunk of a prompt: a chain that is accepted whole. The last gives a token."""
         (seq,), start = seqs, time.perf_counter()
-        self._scheduler.begin_reading(seq)
-        first, end = seq.num_read, seq.marks[0] if seq.marks else len(seq.tokens)
-        rows = self._parts.memory.prefill_rows(first, end - first, hurried=self.num_running > 1)
+        self.scheduler.start_prefill(seq)
+        first, end = seq.num_computed, seq.snapshot_at[0] if seq.snapshot_at else len(seq.tokens)
+        rows = self.model.memory.prefill_rows(first, end - first, hurried=self.num_running > 1)
         rows = min(rows, MAX_ROWS) if seq.scores_prompt else rows  # memory allows so many logits
-        is_last = rows == seq.num_unread
+        is_last = rows == seq.num_uncomputed
         chunk = Tree.chain(seq.tokens[first : first + rows])
         outputs = rows if seq.scores_prompt else int(is_last)
-        (logits,) = self._target.forward([Segment(seq.cache, chunk, outputs, is_prefill=True)])
+        (logits,) = self.model.target.forward([Segment(seq.cache, chunk, outputs, is_prefill=True)])
         if seq.scores_prompt and (following := seq.tokens[first + 1 : first + rows + 1]):
             seq.prompt_logprobs[first:] = measure(
-                self._ops, logits[: len(following)], following, seq.request.logprobs or 0
+                self.model.backend, logits[: len(following)], following, seq.request.logprobs or 0
             )
         if is_last:
             anchor = Tree.chain(seq.tokens[-1:])
             tokens, pieces = seq.emit(*self._choose([seq], [anchor], [logits[-1:]]))
             logprobs = self._logprobs(seq, logits, [outputs - 1], tokens)
         seq.pend_path = list(range(rows))
-        self._planner.settle(seq)
-        if seq.marks and seq.marks[0] == seq.num_read:
-            seq.mark()
+        self.planner.catch_up(seq)
+        if seq.snapshot_at and seq.snapshot_at[0] == seq.num_computed:
+            seq.snapshot()
         seq.timings.prefill_ms += ms_since(start)
         seq.timings.ttft_ms = seq.timings.ttft_ms or is_last * ms_since(seq.request.arrival)
         trace = Trace() if seq.request.trace else None
@@ -186,8 +183,8 @@ class Engine:
         for seq, tree, rows in zip(seqs, trees, logits, strict=True):
             positions = [len(seq.tokens) + depth for depth in tree.depths]
             paths = tree.paths if seq.sampler.needs_paths else ()
-            scores = seq.sampler.scores(self._ops, rows, positions, paths)
-            choices.append(self._ops.top(scores, 1)[0])
+            scores = seq.sampler.scores(self.model.backend, rows, positions, paths)
+            choices.append(self.model.backend.top(scores, 1)[0])
         mx.eval(choices)
         return [[token for (token,) in cast(list[list[int]], ids.tolist())] for ids in choices]
 
@@ -196,7 +193,7 @@ class Engine:
     ) -> list[Logprob]:
         if seq.request.logprobs is None:
             return []
-        return measure(self._ops, logits[mx.array(rows)], tokens, seq.request.logprobs)
+        return measure(self.model.backend, logits[mx.array(rows)], tokens, seq.request.logprobs)
 
     def _guarded(self, work: Callable[[Sequence[Seq]], Updates], seqs: Sequence[Seq]) -> Updates:
         try:
@@ -204,7 +201,7 @@ class Engine:
         except Exception as error:
             log.exception("A pass failed, which ends %d request(s)", len(seqs))
             updates = [(seq, seq.fail(error)) for seq in seqs]
-            self._scheduler.prefixes.clear()  # it may have been for want of memory
+            self.scheduler.prefixes.clear()  # it may have been for want of memory
             mx.clear_cache()
         for seq in seqs:
             if seq.finish_reason:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from .backends import Ops
+from .backends import Backend
 
 MAX_TOP = 20
 LOWEST = -9999.0  # stands for minus infinity, which JSON cannot hold
@@ -18,9 +18,9 @@ class Logprob:
     top: list[tuple[int, float]]  # the likeliest tokens at its position, best first
 
 
-def measure(ops: Ops, logits: mx.array, tokens: list[int], count: int) -> list[Logprob]:
+def measure(backend: Backend, logits: mx.array, tokens: list[int], count: int) -> list[Logprob]:
     """An entry for each token, from the row of `logits` that predicts it."""
-    ids, probabilities = ops.top(logits, max(count, 1))
+    ids, probabilities = backend.top(logits, max(count, 1))
     ids = mx.concatenate([ids, mx.array(tokens, mx.int32)[:, None]], axis=1)
     picked = mx.take_along_axis(logits, ids, axis=1).astype(mx.float32)
     # Only the best token's probability is sure not to underflow. The others follow from their gaps.

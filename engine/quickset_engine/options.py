@@ -7,7 +7,7 @@ from typing import Literal
 from platformdirs import user_cache_path
 
 from .errors import LoadError
-from .speculation.budget import MAX_ROWS
+from .tree import MAX_ROWS
 
 
 def default_home() -> Path:

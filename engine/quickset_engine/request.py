@@ -7,8 +7,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from .errors import RequestError
 from .grammar import Grammar
 from .logprobs import MAX_TOP, Logprob
+from .sampling import Sampling
 from .sampling.output import FinishReason
-from .sampling.sampler import Sampling
 from .trace import Trace
 
 
@@ -108,7 +108,7 @@ class Update:
     rows: int  # of the round's tree; 0 if the update does not come from a round
     timings: Timings  # so far
     finish_reason: FinishReason | None = None
-    cached_tokens: int = 0  # of the prompt, that did not have to be read
+    cached_tokens: int = 0  # of the prompt, that needed no prefill
     pieces: Sequence[str] = ()  # `text`, divided by the token that released it
     logprobs: Sequence[Logprob] = ()  # of `tokens`, on request
     prompt_logprobs: Sequence[Logprob] = ()  # from its second token on; in the first update

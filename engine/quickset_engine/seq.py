@@ -2,16 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from enum import Enum, auto
 from typing import Any
 
+from .cache import Cache, Subscriber
 from .cache.prefixes import Prefix, as_array
 from .logprobs import Logprob
-from .models import Cache
 from .request import Request, Timings, Update, ms_since
-from .sampling.output import FinishReason, Writer
+from .sampling.output import FinishReason, OutputProcessor
 from .sampling.sampler import Sampler
 from .speculation.prediction import Prediction
 from .trace import Trace
+
+
+class Status(Enum):
+    WAITING = auto()  # in the queue, perhaps after a preemption
+    ADMITTED = auto()  # in the batch, but yet to look for a prefix
+    RUNNING = auto()
+    FINISHED = auto()
 
 
 class Seq:
@@ -20,22 +28,23 @@ class Seq:
     - the first `cache.length` tokens are history, in the cache at consecutive positions;
     - the next `len(pend_path)` were computed by the last pass, in the rows that `pend_path` names,
       and become history at the next `commit`;
-    - the rest are unread. Once the prompt is through, that is one token: the anchor.
+    - the rest are uncomputed. Once the prompt is through, that is one token: the anchor.
     """
 
     def __init__(
-        self, request: Request, writer: Writer, cache: Cache, drafting: dict[str, Any]
+        self, request: Request, output: OutputProcessor, cache: Cache, drafting: dict[str, Any]
     ) -> None:
         self.request = request
         self.tokens = list(request.prompt)
-        self.cache = cache
+        self.status = Status.WAITING
+        self.finish_reason: FinishReason | None = None  # `finish` alone sets it
         self.pend_path: list[int] = []
+        self._adopt(cache, drafting)
         self.sampler = Sampler(request.sampling, request.choice, request.prompt, request.grammar)
         self.prediction = Prediction(request.prediction) if request.prediction else None
         self.prompt_logprobs: list[Logprob] = []
-        self.writer = writer
-        self.drafting = drafting  # each drafter's own state, under its name
-        self.marks: list[int] = []  # the lengths at which prefill has yet to stop and mark
+        self.output = output
+        self.snapshot_at: list[int] = []  # the lengths at which prefill has yet to take a snapshot
         self.cached_tokens = 0  # of the prompt
         self.timings = Timings()
         self.error: Exception | None = None
@@ -45,20 +54,21 @@ class Seq:
         return self.tokens[len(self.request.prompt) :]
 
     @property
-    def finish_reason(self) -> FinishReason | None:
-        return self.writer.finish_reason
-
-    @property
-    def num_read(self) -> int:
+    def num_computed(self) -> int:
         return self.cache.length + len(self.pend_path)
 
     @property
-    def num_unread(self) -> int:
-        return len(self.tokens) - self.num_read
+    def num_uncomputed(self) -> int:
+        return len(self.tokens) - self.num_computed
+
+    @property
+    def num_queued(self) -> int:
+        """Commits whose hidden states a drafter has yet to take."""
+        return max((len(reader.queued) for reader in self.cache.subscribers), default=0)
 
     @property
     def is_prefilling(self) -> bool:
-        return self.num_unread > 1 or len(self.tokens) == len(self.request.prompt)
+        return self.num_uncomputed > 1 or len(self.tokens) == len(self.request.prompt)
 
     @property
     def scores_prompt(self) -> bool:
@@ -75,30 +85,38 @@ class Seq:
         self.commit()
         self.cache.flush()
 
-    def mark(self) -> None:
+    def snapshot(self) -> None:
         """Let other sequences resume from here."""
-        del self.marks[0]
+        del self.snapshot_at[0]
         for state in self.cache, *self.drafting.values():
-            state.mark()
+            state.snapshot()
 
     def as_prefix(self) -> Prefix:
-        return Prefix(as_array(self.tokens[: self.num_read]), self.cache, self.drafting)
+        return Prefix(as_array(self.tokens[: self.num_computed]), self.cache, self.drafting)
 
     def resume(self, prefix: Prefix, length: int) -> None:
-        """Take the first `length` tokens as read, with the state that `prefix` had there."""
-        self.cache = prefix.cache.fork(length)
-        self.drafting = {name: state.fork(length) for name, state in prefix.drafting.items()}
-        self.pend_path = []
+        """Take the first `length` tokens as computed, with the state that `prefix` had there."""
+        drafting = {name: state.fork(length) for name, state in prefix.drafting.items()}
+        self._adopt(prefix.cache.fork(length), drafting)
         if not self.reply:
             self.cached_tokens = length
 
     def forget(self) -> None:
-        """Give up all state but the tokens, which can be read again."""
+        """Give up all state but the tokens, which can be prefilled again."""
         self.resume(self.as_prefix(), 0)
 
+    def trim(self) -> None:
+        """Give up the cache's room to grow."""
+        self._adopt(self.cache.fork(self.cache.length), self.drafting)
+        self.flush()
+
+    def finish(self, reason: FinishReason, error: Exception | None = None) -> None:
+        """An error outweighs the reason that came first. Nothing else does."""
+        if error or not self.finish_reason:
+            self.status, self.finish_reason, self.error = Status.FINISHED, reason, error
+
     def fail(self, error: Exception) -> Update:
-        # Without its traceback, which holds the arrays of the failed pass.
-        self.error, self.writer.finish_reason = error.with_traceback(None), "error"
+        self.finish("error", error.with_traceback(None))  # which holds the failed pass's arrays
         self.forget()
         return self.report([], [])
 
@@ -106,8 +124,10 @@ class Seq:
         """Append tokens as far as the reply goes. Returns those that were taken, and their text."""
         pieces = []
         for token in tokens:
-            pieces.append(self.writer.push(token))
-            if self.finish_reason:
+            piece, reason = self.output.push(token)
+            pieces.append(piece)
+            if reason:
+                self.finish(reason)
                 break
         tokens = tokens[: len(pieces)]
         self.tokens += tokens
@@ -115,7 +135,7 @@ class Seq:
         if self.prediction:
             self.prediction.advance(tokens)
         if self.sampler.guide and (error := self.sampler.guide.error):
-            self.error, self.writer.finish_reason = error, "error"  # the batch is not to blame
+            self.finish("error", error)  # the batch is not to blame
         return tokens, pieces
 
     def report(
@@ -142,5 +162,11 @@ class Seq:
             self.prediction.accepted if self.prediction else 0,
             self.error,
             trace,
-            self.writer.stop,
+            self.output.stop,
         )
+
+    def _adopt(self, cache: Cache, drafting: dict[str, Any]) -> None:
+        self.cache = cache
+        self.drafting = drafting  # each drafter's own state, under its name
+        self.pend_path = []
+        cache.subscribers = [state for state in drafting.values() if isinstance(state, Subscriber)]

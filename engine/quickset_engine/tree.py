@@ -7,6 +7,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+MAX_ROWS = 64  # of one verify pass
+
 Path = tuple[int, ...]  # the tokens below the root, down to a row
 
 

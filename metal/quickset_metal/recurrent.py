@@ -11,8 +11,8 @@ Pending = tuple[mx.array, mx.array, mx.array, mx.array]
 
 
 def convolve_fits(weight: mx.array) -> bool:
-    channels, taps = weight.shape
-    return channels >= MIN_SIZE and taps > 1
+    channels, kernel_size = weight.shape
+    return channels >= MIN_SIZE and kernel_size > 1
 
 
 def convolve(
@@ -21,7 +21,12 @@ def convolve(
     nodes, channels = x.shape
     (y,) = launch(
         "convolve",
-        {"T": x.dtype, "CHANNELS": channels, "TAPS": weight.shape[1], "BIASED": bias is not None},
+        {
+            "T": x.dtype,
+            "CHANNELS": channels,
+            "KERNEL_SIZE": weight.shape[1],
+            "BIASED": bias is not None,
+        },
         {
             "x": x,
             "history": history,

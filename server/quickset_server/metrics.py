@@ -32,14 +32,14 @@ class Metrics(Collector):
         self._decode_ms = histogram("decode_ms", "First token to last", [s * 1e3 for s in SECONDS])
         self._first_token = histogram("time_to_first_token_seconds", "Arrival to first token")
         self._queue_time = histogram("request_queue_time_seconds", "Arrival to joining the batch")
-        self._prefill_time = histogram("request_prefill_time_seconds", "Reading the prompt")
+        self._prefill_time = histogram("request_prefill_time_seconds", "Prefill")
         self._latency = histogram("e2e_request_latency_seconds", "Arrival to last token")
         self._prompt_size = histogram("request_prompt_tokens", "Length of the prompt", TOKENS)
         self._reply_size = histogram("request_generation_tokens", "Length of the reply", TOKENS)
-        self._prompt_tokens = counter("prompt_tokens", "Tokens of prompts, cached or read")
+        self._prompt_tokens = counter("prompt_tokens", "Tokens of prompts, cached or computed")
         self._tokens = counter("generation_tokens", "Tokens generated")
         self._queries = counter("prefix_cache_queries", "Prompt tokens looked for in the cache")
-        self._hits = counter("prefix_cache_hits", "Prompt tokens that did not have to be read")
+        self._hits = counter("prefix_cache_hits", "Prompt tokens that needed no prefill")
         self._drafted = counter("spec_decode_num_draft_tokens", "Guesses verified")
         self._guessed = counter("spec_decode_num_accepted_tokens", "Guesses accepted")
         self._finished = counter("request_success", "Requests ended", "finished_reason")
@@ -80,7 +80,7 @@ class Metrics(Collector):
             ("num_parked_sequences", "Sequences kept for their prefixes", stats.parked),
             ("kv_cache_usage_perc", "Share of the memory for caches in use, 0 to 1", usage),
             ("memory_limit_bytes", "The value of --memory", stats.memory_limit),
-            ("kernel_fallbacks", "Ops whose kernel failed", len(self._info.fallbacks)),
+            ("kernel_fallbacks", "Backend whose kernel failed", len(self._info.fallbacks)),
         ):
             yield GaugeMetricFamily(f"quickset_{name}", text, value)
         memory = GaugeMetricFamily("quickset_memory_bytes", "Memory by kind", labels=["kind"])

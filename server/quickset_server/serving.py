@@ -1,5 +1,6 @@
 """A server's life: take the port, load the model, serve, drain, save."""
 
+import gc
 import logging
 import signal
 import socket
@@ -41,6 +42,8 @@ def serve(config: Config) -> None:
             )
         listener.bind(address)
 
+    # Or each full collection walks all that was imported, in mid-round. A model stays collectable.
+    gc.freeze()
     log.info("Loading %s", config.model)
     worker = Worker(partial(Engine, config.model, config.engine), config)
     try:

@@ -11,7 +11,7 @@ import pytest
 
 from helpers import floats, random_tree
 from quickset_cpu import CpuKernels, build
-from quickset_engine.backends import Layout, checks, load_ops, reference
+from quickset_engine.backends import Layout, checks, load_backend, reference
 from quickset_engine.backends.cpu import with_kernels
 from quickset_engine.tree import Tree
 
@@ -28,9 +28,9 @@ def kernels(request, home):
         pytest.skip("no AVX2")
     built = CpuKernels(home / "kernels", f"-march={arch}")
     assert built.name == {"haswell": "cpu-avx2", "x86-64": "cpu-portable"}.get(arch, built.name)
-    ops = with_kernels(built.name, built.ops)
-    assert not ops.fallbacks
-    return ops
+    backend = with_kernels(built.name, built.ops)
+    assert not backend.fallbacks
+    return backend
 
 
 def normal(rng, dtype, *shape):
@@ -137,7 +137,7 @@ def test_wrong_shapes_are_refused_before_a_kernel_runs(kernels):
         kernels.attention(q, q, q, Layout(Tree.chain([0, 1])), 1, 1.0, None, None)
 
 
-def test_results_do_not_depend_on_the_thread_count(home, best_ops):
+def test_results_do_not_depend_on_the_thread_count(home, best_backend):
     program = f"""
 import hashlib, pathlib, sys
 import mlx.core as mx, numpy as np
@@ -153,26 +153,30 @@ print(hashlib.sha256(np.array(native.matmul(native.pack(w, (), 0), out))).hexdig
     assert len(digests) == 1
 
 
-def test_a_kernel_that_fails_its_check_falls_back_alone(best_ops, caplog):
+def test_a_kernel_that_fails_its_check_falls_back_alone(best_backend, caplog):
     def crashes(*_):
         raise RuntimeError("no such instruction")
 
-    offered = {"swiglu": lambda gate, x: gate * x, "rope": crashes, "top": best_ops.top}
-    ops = with_kernels("test", offered)
-    assert (ops.swiglu, ops.rope, ops.top) == (reference.swiglu, reference.rope, best_ops.top)
-    assert ops.fallbacks.keys() == {"swiglu", "rope"}
+    offered = {"swiglu": lambda gate, x: gate * x, "rope": crashes, "top": best_backend.top}
+    backend = with_kernels("test", offered)
+    assert (backend.swiglu, backend.rope, backend.top) == (
+        reference.swiglu,
+        reference.rope,
+        best_backend.top,
+    )
+    assert backend.fallbacks.keys() == {"swiglu", "rope"}
     assert "no such instruction" in caplog.text
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
 def test_a_failed_build_falls_back(tmp_path, monkeypatch, compiler):
     monkeypatch.setenv("CXX", compiler)
-    ops = load_ops("auto", tmp_path)
-    assert ops.backend == "reference"
-    assert compiler in ops.fallbacks["matrix"]
+    backend = load_backend("auto", tmp_path)
+    assert backend.name == "reference"
+    assert compiler in backend.fallbacks["matrix"]
 
 
-def test_a_truncated_library_is_not_loaded(home, best_ops, tmp_path):
+def test_a_truncated_library_is_not_loaded(home, best_backend, tmp_path):
     whole = next((home / "kernels").glob("*.so"))
     (cut := tmp_path / "cut.so").write_bytes(whole.read_bytes()[:5000])
     assert build._is_intact(whole)

@@ -11,7 +11,7 @@ import tiny
 from helpers import run
 from quickset_engine import Options, loaded
 from quickset_engine.backends import Layout, checks, reference, report, trials
-from quickset_engine.backends.metal import MATCHERS, metal_ops
+from quickset_engine.backends.metal import MATCHERS, metal_backend
 from quickset_engine.backends.trials import race, run_trial
 from quickset_engine.backends.variants import Attention, Convolution, Fold, Recurrence, Size
 from quickset_engine.measure import diagnostics
@@ -116,7 +116,7 @@ def test_the_trial_notices(edit_kernel, file, old, new):
 
 
 def test_doctor_shows_each_variant_and_where_it_loses(checkpoint, home, monkeypatch):
-    monkeypatch.setattr(diagnostics, "load_ops", loaded.load_ops)
+    monkeypatch.setattr(diagnostics, "load_backend", loaded.load_backend)
     monkeypatch.setattr(diagnostics, "ROW_COUNTS", (1,))
     monkeypatch.setattr(report, "METAL_VARIANTS", [("fold", Fold((2, 4, 32), 1, BF16))])
     monkeypatch.setattr(trials, "race", lambda _, __, args: trials.Timing(len(args), 3.0))
@@ -140,13 +140,13 @@ def test_a_kernel_that_does_not_compile_shows_in_health(checkpoint, home, edit_k
 
 def test_a_kernel_runs_only_at_the_sizes_where_it_was_faster(monkeypatch, launches):
     monkeypatch.setattr(trials, "race", lambda _, __, args: trials.Timing(8.0, args[3].rows))
-    ops = metal_ops()
-    ops.attention(*ATTENTION.sample(Size(1, 0)))
+    backend = metal_backend()
+    backend.attention(*ATTENTION.sample(Size(1, 0)))
     for rows, keys, launched in (1, 20, 0), (7, 20, 0), (9, 20, 1), (9, 7, 0), (65, 20, 0):
         launches.clear()
-        ops.attention(*ATTENTION.sample(Size(rows, keys)))
+        backend.attention(*ATTENTION.sample(Size(rows, keys)))
         assert launches["attention"] == launched
-    assert not ops.fallbacks
+    assert not backend.fallbacks
 
 
 def test_a_race_tells_the_quick_from_the_slow(monkeypatch):
@@ -166,9 +166,9 @@ def test_a_race_tells_the_quick_from_the_slow(monkeypatch):
 def test_a_variant_that_turns_up_after_loading_gets_the_reference(
     make_engine, checkpoint, launches
 ):
-    ops = make_engine(checkpoint(), drafter="none")._ops
+    backend = make_engine(checkpoint(), drafter="none").model.backend
     launches.clear()
-    ops.attention(*Attention(2, 1, 32, mx.float32).sample(Size(8, 20)))
+    backend.attention(*Attention(2, 1, 32, mx.float32).sample(Size(8, 20)))
     assert not launches
 
 
@@ -183,5 +183,5 @@ def test_a_variant_that_turns_up_after_loading_gets_the_reference(
     ],
 )
 def test_what_no_kernel_fits_gets_the_reference(launches, name, args):
-    checks.compare(getattr(metal_ops(), name)(*args()), getattr(reference, name)(*args()), 1e-6)
+    checks.compare(getattr(metal_backend(), name)(*args()), getattr(reference, name)(*args()), 1e-6)
     assert not launches

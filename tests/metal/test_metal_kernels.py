@@ -62,10 +62,10 @@ def test_attention_at_its_limits(shim):
     assert_agrees("attention", *attention_args(random_tree(rng, 3), 8300), None)
 
 
-@pytest.mark.parametrize(("taps", "dtype", "biased"), [(4, F32, True), (2, BF16, False)])
-def test_convolution(taps, dtype, biased):
+@pytest.mark.parametrize(("kernel_size", "dtype", "biased"), [(4, F32, True), (2, BF16, False)])
+def test_convolution(kernel_size, dtype, biased):
     rng = np.random.default_rng(3)
-    history, weight = normal(dtype, taps - 1, 300, seed=1), normal(dtype, 300, taps)
+    history, weight = normal(dtype, kernel_size - 1, 300, seed=1), normal(dtype, 300, kernel_size)
     bias = normal(dtype, 300) if biased else None
     for nodes in 1, 2, 7, 130:
         layout = Layout(random_tree(rng, nodes))

@@ -81,8 +81,8 @@ array swiglu_op(const array& gate, const array& x) {
 array convolve_op(const array& x, const array& history, const array& weight, const Optional& bias,
                   const array& parents) {
   require(x.ndim() == 2 && weight.ndim() == 2, "convolve: x and the weight must be matrices");
-  const int nodes = x.shape(0), channels = x.shape(1), taps = weight.shape(1);
-  require(weight.shape(0) == channels && history.shape() == mx::Shape{taps - 1, channels} &&
+  const int nodes = x.shape(0), channels = x.shape(1), kernel_size = weight.shape(1);
+  require(weight.shape(0) == channels && history.shape() == mx::Shape{kernel_size - 1, channels} &&
               parents.size() == size_t(nodes) && (!bias || bias->size() == size_t(channels)),
           "convolve: the shapes do not fit");
   std::vector<array> inputs{floats(x), mx::astype(history, x.dtype()), floats(weight),
@@ -90,7 +90,7 @@ array convolve_op(const array& x, const array& history, const array& weight, con
   return launch("convolve", x.shape(), x.dtype(), with_optional(std::move(inputs), bias, x.dtype()),
                 [=](const Buffers& in, const Buffers& out) {
                   convolve(in[0], in[1], in[2], optional_input(in, 4), in[3].as<int32_t>(), nodes,
-                           channels, taps, out[0]);
+                           channels, kernel_size, out[0]);
                 });
 }
 

@@ -86,7 +86,7 @@ void rms_norm(Buffer x, int rows, int width, Buffer weight, float eps, Buffer ou
 void swiglu(Buffer gate, Buffer x, size_t size, Buffer out);
 
 void convolve(Buffer x, Buffer history, Buffer weight, Buffer bias, const int32_t* parents,
-              int nodes, int channels, int taps, Buffer out);
+              int nodes, int channels, int kernel_size, Buffer out);
 
 // What the recurrence needs of each node of a tree. All but k is float32.
 struct Records {

@@ -1,24 +1,23 @@
-"""The ops that a kernel may replace, and the choice between kernel and reference."""
+"""The hardware: ops that a kernel may replace, and the choice between kernel and reference."""
 
 import sys
 from pathlib import Path
 
 import mlx.core as mx
 
-from .backend import Ops, on_cpu
-from .cpu import cpu_ops
+from .backend import GPU, Backend, Traits
+from .cpu import cpu_backend
 from .layout import Layout
-from .metal import metal_ops
+from .machine import on_cpu
+from .metal import metal_backend
 
-__all__ = ["Layout", "Ops", "load_ops", "on_cpu"]
+__all__ = ["Backend", "Layout", "Traits", "load_backend"]
 
 
-def load_ops(kernels: str, home: Path) -> Ops:
-    """The best ops for this device, or with `kernels="reference"` the plain ones."""
-    if on_cpu():
-        mx.disable_compile()  # it would run the C++ compiler in the middle of a request
-    if kernels == "auto" and on_cpu() and sys.platform == "linux":
-        return cpu_ops(home)
-    if kernels == "auto" and not on_cpu() and mx.metal.is_available():
-        return metal_ops()
-    return Ops()
+def load_backend(kernels: str, home: Path) -> Backend:
+    """The best one for this device, or with `kernels="reference"` the one of plain MLX ops."""
+    if not on_cpu():
+        has_kernels = kernels == "auto" and mx.metal.is_available()
+        return metal_backend() if has_kernels else Backend(traits=GPU)
+    mx.disable_compile()  # it would run the C++ compiler in the middle of a request
+    return cpu_backend(home) if kernels == "auto" and sys.platform == "linux" else Backend()

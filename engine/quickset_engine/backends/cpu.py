@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,31 +10,37 @@ from quickset_cpu import CpuKernels
 
 from ..errors import one_line
 from . import checks
-from .backend import Ops
+from .backend import OPS, Backend, Traits
 
 log = logging.getLogger(__name__)
 
 
-def cpu_ops(home: Path) -> Ops:
+def cpu_backend(home: Path) -> Backend:
     try:
         built = CpuKernels(home / "kernels")
     except Exception as error:
         log.warning("No CPU kernels, so decoding will be very slow: %s", one_line(error))
-        names = [field.name for field in fields(Ops) if callable(field.default)]
-        return Ops(fallbacks=dict.fromkeys(names, one_line(error)))
+        return Backend(fallbacks=dict.fromkeys(OPS, one_line(error)))
     return with_kernels(built.name, built.ops)
 
 
-def with_kernels(backend: str, kernels: Mapping[str, Callable[..., Any]]) -> Ops:
+def with_kernels(backend_name: str, kernels: Mapping[str, Callable[..., Any]]) -> Backend:
     """Take each kernel that agrees with its reference, and keep the reference for the rest."""
-    ops = Ops(backend=backend)
+    backend = Backend(backend_name)
     passed: dict[str, Any] = {}
     for name, kernel in kernels.items():
         try:
-            checks.check(name, kernel, getattr(ops, name), passed.get("matrix", ops.matrix))
+            checks.check(name, kernel, getattr(backend, name), passed.get("matrix", backend.matrix))
         except Exception as error:
-            ops.fallbacks[name] = cause = one_line(error)
+            backend.fallbacks[name] = cause = one_line(error)
             log.warning("The %s kernel failed its check, so its reference runs: %s", name, cause)
         else:
             passed[name] = kernel
-    return replace(ops, **passed)
+    traits = Traits(
+        prefill_rows=192 if "matrix" in passed else Traits.prefill_rows,
+        fused_attention="attention" in passed,
+        fused_layers={"project_heads", "feed_forward"} <= passed.keys(),
+        packs_weights="matrix" in passed,
+        eval_after=(1, 6),
+    )
+    return replace(backend, traits=traits, **passed)

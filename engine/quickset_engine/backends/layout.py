@@ -23,14 +23,14 @@ class Layout:
     def parents(self) -> mx.array:
         return mx.array(self.tree.parents, mx.int32)
 
-    def windows(self, taps: int) -> mx.array:
-        """[nodes, taps]: each node's last ancestors and itself, after `taps - 1` of history."""
-        if taps not in self._windows:
-            windows = {-1: [0, *range(taps - 1)]}
+    def windows(self, kernel_size: int) -> mx.array:
+        """[nodes, kernel_size]: each node's last ancestors and itself, behind the history."""
+        if kernel_size not in self._windows:
+            windows = {-1: [0, *range(kernel_size - 1)]}
             for node, parent in enumerate(self.tree.parents):
-                windows[node] = [*windows[parent][1:], taps - 1 + node]
-            self._windows[taps] = mx.array([windows[node] for node in range(self.nodes)])
-        return self._windows[taps]
+                windows[node] = [*windows[parent][1:], kernel_size - 1 + node]
+            self._windows[kernel_size] = mx.array([windows[node] for node in range(self.nodes)])
+        return self._windows[kernel_size]
 
     def mask(self, past: int, window: int | None) -> mx.array | str | None:
         """Which of `past` history slots and the tree's slots each row sees, as MLX takes it."""

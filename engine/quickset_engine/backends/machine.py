@@ -2,7 +2,6 @@
 
 import os
 import platform
-from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -11,8 +10,13 @@ import mlx.core as mx
 
 from quickset_cpu.cores import usable_cores
 
-from ..speculation.budget import MAX_ROWS
-from . import on_cpu
+
+def on_cpu() -> bool:
+    return bool(mx.default_device() == mx.cpu)
+
+
+def device() -> str:
+    return f"{'CPU' if on_cpu() else 'GPU'}, {mx.device_info().get('architecture')}"
 
 
 def describe() -> str:
@@ -23,15 +27,6 @@ def describe() -> str:
 
 def versions() -> str:
     return ", ".join(f"{name} {version(name)}" for name in ("quickset", "mlx", "mlx-lm"))
-
-
-def row_counts(cpu: bool, experts: bool) -> Sequence[int]:
-    """The sizes of pass to choose from.
-
-    A GPU multiplies dense weights in whole tiles, so part of a tile costs no less than all of it.
-    Each row costs something on the CPU, and wherever it brings its own experts.
-    """
-    return range(1, MAX_ROWS + 1) if cpu or experts else (1, 8, 16, 32)
 
 
 def safe_memory() -> int:

@@ -9,14 +9,14 @@ import mlx.core as mx
 
 import quickset_metal
 
-from .backend import Ops
+from .backend import GPU, Backend
 from .checks import Op
 from .trials import Trial, run_trial
-from .variants import Attention, Convolution, Fold, Match, Recurrence, Variant
+from .variants import Attention, Convolution, Dispatch, Fold, Recurrence, Variant
 
 log = logging.getLogger(__name__)
 
-MATCHERS: dict[str, Callable[..., Match]] = {
+MATCHERS: dict[str, Callable[..., Dispatch]] = {
     "attention": Attention.match,
     "convolve": Convolution.match,
     "recur": Recurrence.match,
@@ -24,8 +24,8 @@ MATCHERS: dict[str, Callable[..., Match]] = {
 }
 
 
-def metal_ops() -> Ops:
-    plain = Ops(backend="metal")
+def metal_backend() -> Backend:
+    plain = Backend("metal", GPU)
     choosers: dict[str, Any] = {name: _Chooser(name, plain) for name in MATCHERS}
     return replace(plain, **choosers)
 
@@ -33,7 +33,7 @@ def metal_ops() -> Ops:
 class _Chooser:
     """One op, which goes by the trial of each call's variant."""
 
-    def __init__(self, name: str, plain: Ops) -> None:
+    def __init__(self, name: str, plain: Backend) -> None:
         self._name = name
         self._match = MATCHERS[name]
         self._kernel: Op = getattr(quickset_metal, name)

@@ -154,8 +154,8 @@ def convolve(
 ) -> mx.array:
     """SiLU of a depthwise convolution along each node's own path.
 
-    x is [nodes, channels] and weight [channels, taps], the last tap being the node's own. The
-    others are its ancestors, and beyond the root `history` [taps - 1, channels].
+    x is [nodes, channels] and weight [channels, kernel_size], whose last is the node's own. The
+    others are its ancestors', and beyond the root those of `history` [kernel_size - 1, channels].
     """
     windows = mx.concatenate([history, x])[layout.windows(weight.shape[1])]
     y = (windows.astype(mx.float32) * weight.T).sum(axis=1)

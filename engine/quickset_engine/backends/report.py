@@ -1,12 +1,11 @@
 """Every kernel's check and timing on typical shapes, for when there is no model to go by."""
 
 from collections.abc import Iterator
-from dataclasses import fields
 from typing import Any
 
 import mlx.core as mx
 
-from .backend import Ops
+from .backend import OPS, Backend
 from .checks import Op
 from .trials import Trial, race
 from .variants import Args, Attention, Convolution, Fold, Recurrence, Size, Variant, normal
@@ -31,44 +30,44 @@ CPU_VARIANTS: dict[str, Variant] = {
 }
 
 
-def survey_kernels(ops: Ops) -> Iterator[Trial]:
-    if ops.backend == "metal":
+def try_kernels(backend: Backend) -> Iterator[Trial]:
+    if backend.name == "metal":
         for name, variant in METAL_VARIANTS:
-            getattr(ops, name)(*variant.sample(variant.sizes()[0]))  # which runs its trial
-            yield ops.trials.done[variant]
+            getattr(backend, name)(*variant.sample(variant.sizes()[0]))  # which runs its trial
+            yield backend.trials.done[variant]
         return
-    for name in (field.name for field in fields(Ops)):
-        if name in ops.fallbacks:
-            yield Trial(name, "", ops.fallbacks[name])
-        elif callable(op := getattr(ops, name)) and op is not getattr(Ops, name):
-            yield _time_cpu_kernel(name, ops)
+    for name in OPS:
+        if name in backend.fallbacks:
+            yield Trial(name, "", backend.fallbacks[name])
+        elif getattr(backend, name) is not getattr(Backend, name):
+            yield _time_cpu_kernel(name, backend)
 
 
-def _time_cpu_kernel(name: str, ops: Ops) -> Trial:
+def _time_cpu_kernel(name: str, backend: Backend) -> Trial:
     """It passed its check when it was loaded."""
     if variant := CPU_VARIANTS.get(name):
         size = next(size for size in variant.sizes() if size.rows in (3, ROWS))
         args = variant.sample(size)
         mx.eval([arg for arg in args if isinstance(arg, mx.array | tuple)])
-        timing = race(getattr(ops, name), getattr(Ops, name), args)
+        timing = race(getattr(backend, name), getattr(Backend, name), args)
         return Trial(name, str(variant), None, {size: timing})
-    if not (args := _sample(name, ops)):
+    if not (args := _sample(name, backend)):
         return Trial(name, "")
-    timing = race(_bound(name, ops), _bound(name, Ops()), args[:1])
+    timing = race(_bound(name, backend), _bound(name, Backend()), args[:1])
     return Trial(name, f"width {args[0].shape[-1]}, bfloat16", None, {Size(ROWS): timing})
 
 
-def _bound(name: str, ops: Ops) -> Op:
+def _bound(name: str, backend: Backend) -> Op:
     """The op as a function of its first argument. Its weights are in its own back end's order."""
-    _, *rest = args = _sample(name, ops)
+    _, *rest = args = _sample(name, backend)
     mx.eval([arg for arg in args if isinstance(arg, mx.array)])
-    op = getattr(ops, name)
+    op = getattr(backend, name)
     return rest[0].apply if name == "matrix" else lambda x: op(x, *rest)
 
 
-def _sample(name: str, ops: Ops) -> Args:
+def _sample(name: str, backend: Backend) -> Args:
     def layers(count: int) -> list[tuple[Any, None]]:
-        return [(ops.matrix(normal(BF16, WIDTH, WIDTH) / 32), None)] * count
+        return [(backend.matrix(normal(BF16, WIDTH, WIDTH) / 32), None)] * count
 
     x, heads = normal(BF16, 1, ROWS, WIDTH), normal(BF16, 1, WIDTH // 64, ROWS, 64)
     norm, logits = normal(BF16, WIDTH), normal(BF16, ROWS, VOCAB)

@@ -47,7 +47,7 @@ class Variant(Protocol):
 
 
 # None for the variant if no kernel serves the shapes, and for the size if none serves this call.
-Match = tuple[Variant | None, Size | None]
+Dispatch = tuple[Variant | None, Size | None]
 
 
 def normal(dtype: mx.Dtype, *shape: int, seed: int = 0) -> mx.array:
@@ -83,7 +83,7 @@ class Attention:
         scale: float,
         window: int | None,
         sinks: mx.array | None,
-    ) -> Match:
+    ) -> Dispatch:
         fits = quickset_metal.attention_fits(queries, keys, values, layout)
         if not fits or (window and window < KEYS[0]):
             return None, None
@@ -125,7 +125,7 @@ class Attention:
 @dataclass(frozen=True)
 class Convolution:
     channels: int
-    taps: int
+    kernel_size: int
     dtype: mx.Dtype
     weight: mx.Dtype
     bias: mx.Dtype | None = None
@@ -133,12 +133,12 @@ class Convolution:
     @classmethod
     def match(
         cls, x: mx.array, history: mx.array, weight: mx.array, bias: mx.array | None, layout: Layout
-    ) -> Match:
+    ) -> Dispatch:
         if not quickset_metal.convolve_fits(weight) or history.dtype != x.dtype:
             return None, None
-        channels, taps = weight.shape
+        channels, kernel_size = weight.shape
         bias_type = None if bias is None else bias.dtype
-        return cls(channels, taps, x.dtype, weight.dtype, bias_type), _row_or_tree(layout)
+        return cls(channels, kernel_size, x.dtype, weight.dtype, bias_type), _row_or_tree(layout)
 
     def sizes(self) -> list[Size]:
         return [Size(1), Size(8)]
@@ -147,15 +147,17 @@ class Convolution:
         return self._args(Tree.branching(size.rows))
 
     def corners(self) -> Iterator[Args]:
-        yield self._args(Tree.chain(range(self.taps + 1)))
+        yield self._args(Tree.chain(range(self.kernel_size + 1)))
 
     def _args(self, tree: Tree) -> Args:
-        x, history = (normal(self.dtype, n, self.channels) for n in (len(tree), self.taps - 1))
+        x, history = (
+            normal(self.dtype, n, self.channels) for n in (len(tree), self.kernel_size - 1)
+        )
         bias = None if self.bias is None else normal(self.bias, self.channels)
-        return x, history, normal(self.weight, self.channels, self.taps), bias, Layout(tree)
+        return x, history, normal(self.weight, self.channels, self.kernel_size), bias, Layout(tree)
 
     def __str__(self) -> str:
-        text = f"{self.channels} channels, {self.taps} taps, {_name(self.dtype)}"
+        text = f"{self.channels} channels, kernel size {self.kernel_size}, {_name(self.dtype)}"
         return text if self.bias is None else f"{text}, bias"
 
 
@@ -166,7 +168,7 @@ class Fold:
     dtype: mx.Dtype
 
     @classmethod
-    def match(cls, state: mx.array, pending: Pending) -> Match:
+    def match(cls, state: mx.array, pending: Pending) -> Dispatch:
         k = pending[2]
         fits = quickset_metal.fold_fits(state)
         return cls(state.shape, k.shape[1], k.dtype) if fits else None, Size(3)
@@ -212,7 +214,7 @@ class Recurrence:
         g: mx.array,
         beta: mx.array | None,
         layout: Layout,
-    ) -> Match:
+    ) -> Dispatch:
         if not quickset_metal.recur_fits(state, layout) or q.dtype != k.dtype:
             return None, None
         return cls(Fold(state.shape, k.shape[1], k.dtype), beta is not None), _row_or_tree(layout)

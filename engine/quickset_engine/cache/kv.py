@@ -35,7 +35,7 @@ class KeyValues:
         return self.buffers
 
     @property
-    def needs_marks(self) -> bool:
+    def needs_snapshots(self) -> bool:
         return self.window is not None
 
     def write(self, start: int, keys: mx.array, values: mx.array) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..models import Cache, Resumable
+from .interface import Cache, Resumable
 
 MAX_PARKED = 32
 
@@ -43,7 +43,7 @@ class Prefix:
 
 
 @dataclass(frozen=True)
-class Match:
+class Hit:
     prefix: Prefix | None = None
     length: int = 0  # that can be resumed
     shared: int = 0  # with any prefix, resumable or not
@@ -68,15 +68,15 @@ class PrefixStore:
         if len(self._parked) > MAX_PARKED:
             self.evict()
 
-    def find(self, tokens: Tokens, running: Iterable[Prefix] = ()) -> Match:
+    def find(self, tokens: Tokens, running: Iterable[Prefix] = ()) -> Hit:
         """The best place to resume from. The last token is always read again, for its logits."""
-        best, most_shared = Match(), 0
+        best, most_shared = Hit(), 0
         for prefix in (*self._parked, *running):
             shared = prefix.shared_with(tokens[:-1])
             most_shared = max(most_shared, shared)
             if shared > best.length and (length := prefix.resumable(shared)) > best.length:
-                best = Match(prefix, length)
-        return Match(best.prefix, best.length, most_shared)
+                best = Hit(prefix, length)
+        return Hit(best.prefix, best.length, most_shared)
 
     def used(self, prefix: Prefix, length: int) -> None:
         """A sequence that continues a prefix to its end takes it over, which saves a copy."""

@@ -4,7 +4,7 @@ import copy
 
 import mlx.core as mx
 
-from ..backends import Layout, Ops
+from ..backends import Backend, Layout
 from ..backends.reference import Pending
 from .accepted import Accepted
 
@@ -16,11 +16,11 @@ class RecurrentState:
     commit notes the path through them, and the next pass, or `flush`, folds it in.
     """
 
-    needs_marks = True
+    needs_snapshots = True
 
-    def __init__(self, ops: Ops) -> None:
-        self._ops = ops
-        self.history: mx.array | None = None  # the convolution's last inputs, [taps - 1, channels]
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.history: mx.array | None = None  # the convolution's last inputs, [kernel_size - 1, C]
         self.state: mx.array | None = None  # [heads, value_dim, key_dim]
         self._pending: Pending | None = None
         self._inputs: dict[str, mx.array] = {}  # of the current tree's rows
@@ -35,7 +35,7 @@ class RecurrentState:
     ) -> mx.array:
         if self.history is None:
             self.history = mx.zeros((weight.shape[1] - 1, x.shape[1]), x.dtype)
-        y = self._ops.convolve(self._all_rows("x", x), self.history, weight, bias, layout)
+        y = self._backend.convolve(self._all_rows("x", x), self.history, weight, bias, layout)
         return y[layout.start :] if layout.start else y
 
     def recur(
@@ -51,7 +51,7 @@ class RecurrentState:
             self.state = mx.zeros((*v.shape[1:], k.shape[2]), mx.float32)
         rows = [self._all_rows(name, x) for name, x in zip("qkvg", (q, k, v, g), strict=True)]
         beta = None if beta is None else self._all_rows("beta", beta)
-        y, self.state, self._updates = self._ops.recur(
+        y, self.state, self._updates = self._backend.recur(
             self.state, self._pending, *rows, beta, layout
         )
         self._pending = None
@@ -66,10 +66,10 @@ class RecurrentState:
 
     def flush(self) -> None:
         if self._pending:
-            self.state, self._pending = self._ops.fold(self.state, self._pending), None
+            self.state, self._pending = self._backend.fold(self.state, self._pending), None
 
     def emptied(self) -> "RecurrentState":
-        return RecurrentState(self._ops)
+        return RecurrentState(self._backend)
 
     def can_rewind(self, tokens: int) -> bool:
         return tokens == 0

@@ -6,33 +6,46 @@ from typing import TypeVar
 import mlx.core as mx
 
 from .accepted import Accepted
+from .interface import Subscriber
 from .kv import KeyValues
 from .recurrent import RecurrentState
 
 Layer = KeyValues | RecurrentState
 Saved = TypeVar("Saved")
 
-MAX_MARKS = 5
+MAX_SNAPSHOTS = 5
 
 
-def thin_out(marks: dict[int, Saved], most: int) -> dict[int, Saved]:
-    """Keep the newest marks, and the first, which usually ends a shared system prompt."""
-    first, *others = sorted(marks)
-    return {length: marks[length] for length in (first, *others[1 - most :])}
+def thin_out(snapshots: dict[int, Saved], most: int) -> dict[int, Saved]:
+    """Keep the newest snapshots, and the first, which usually ends a shared system prompt."""
+    first, *others = sorted(snapshots)
+    return {length: snapshots[length] for length in (first, *others[1 - most :])}
 
 
 class TreeCache:
     def __init__(self, layers: list[Layer]) -> None:
         self.layers = layers
         self.length = 0
-        self.rows = 0  # computed, but not committed
-        self.row_taps: list[mx.array] = []  # of those rows
-        self.taps: list[mx.array] = []
-        self._marks: dict[int, dict[int, Layer]] = {}  # length -> the layers that need marks
+        self.subscribers: Sequence[Subscriber] = ()
+        self._rows = 0
+        self._tapped: list[Sequence[mx.array]] = []  # of those rows: by pass, and by subscriber
+        self._snapshots: dict[
+            int, dict[int, Layer]
+        ] = {}  # length -> the layers that need snapshots
 
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self._arrays())
+
+    @property
+    def rows(self) -> int:
+        """Computed, but not committed."""
+        return self._rows
+
+    def hold(self, rows: int, tapped: Sequence[mx.array] = ()) -> None:
+        """Note that a pass has left so many rows in all, and its taps for each subscriber."""
+        self._rows = rows
+        self._tapped.append(tapped)
 
     def commit(self, path: Sequence[int]) -> None:
         if not self.rows:
@@ -40,31 +53,34 @@ class TreeCache:
         accepted = Accepted(path)
         for layer in self.layers:
             layer.commit(accepted)
-        if self.row_taps and path:
-            self.taps.append(mx.concatenate(self.row_taps)[accepted.rows])
+        for index, subscriber in enumerate(self.subscribers if path else ()):
+            hidden = mx.concatenate([tapped[index] for tapped in self._tapped])
+            subscriber.queued.append(hidden[accepted.rows])
         self.length += len(path)
-        self.rows, self.row_taps = 0, []
+        self._rows, self._tapped = 0, []
 
     def flush(self) -> None:
         for layer in self.layers:
             layer.flush()
-        mx.eval(self._arrays())
+        mx.eval(self._arrays(), [subscriber.queued for subscriber in self.subscribers])
 
-    def mark(self) -> None:
-        if saved := {i: layer.fork() for i, layer in enumerate(self.layers) if layer.needs_marks}:
-            self._marks = thin_out(self._marks | {self.length: saved}, MAX_MARKS)
+    def snapshot(self) -> None:
+        if saved := {
+            i: layer.fork() for i, layer in enumerate(self.layers) if layer.needs_snapshots
+        }:
+            self._snapshots = thin_out(self._snapshots | {self.length: saved}, MAX_SNAPSHOTS)
             self.flush()
 
     def resumable(self, limit: int) -> int:
         length = min(limit, self.length)
         if all(layer.can_rewind(self.length - length) for layer in self.layers):
             return length
-        return max((mark for mark in self._marks if mark <= length), default=0)
+        return max((snapshot for snapshot in self._snapshots if snapshot <= length), default=0)
 
     def fork(self, length: int) -> "TreeCache":
         if length == 0:
             return TreeCache([layer.emptied() for layer in self.layers])
-        saved = self._marks.get(length, {})
+        saved = self._snapshots.get(length, {})
         twin = TreeCache(
             [
                 saved[index].fork() if index in saved else layer.fork(self.length - length)
@@ -72,9 +88,11 @@ class TreeCache:
             ]
         )
         twin.length = length
-        twin._marks = {mark: layers for mark, layers in self._marks.items() if mark <= length}
+        twin._snapshots = {
+            snapshot: layers for snapshot, layers in self._snapshots.items() if snapshot <= length
+        }
         return twin
 
     def _arrays(self) -> list[mx.array]:
-        marked = [layer for layers in self._marks.values() for layer in layers.values()]
-        return [*(a for layer in (*self.layers, *marked) for a in layer.arrays), *self.taps]
+        saved = [layer for layers in self._snapshots.values() for layer in layers.values()]
+        return [array for layer in (*self.layers, *saved) for array in layer.arrays]

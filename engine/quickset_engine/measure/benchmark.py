@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from ..cache import Cache
 from ..engine import Engine
-from ..models import Cache, Segment
+from ..loaded import LoadedModel
+from ..models import Segment
 from ..request import Request, Timings
 from ..sampling.sampler import Sampler
-from ..speculation.budget import Budget, Costs, survey
+from ..speculation.budget import Budget
 from ..speculation.planner import Plan, Planner
 from ..tree import Tree
 
@@ -24,7 +26,7 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Heat:
+class Run:
     """Requests that ran together."""
 
     replies: list[Reply]
@@ -32,7 +34,7 @@ class Heat:
     peak_bytes: int  # that MLX held
 
 
-class Tally(Planner):
+class CountingPlanner(Planner):
     expected_tokens = 0.0
 
     def learn(self, plan: Plan, emitted: Sequence[list[int]], verify_ms: float) -> None:
@@ -41,19 +43,17 @@ class Tally(Planner):
         super().learn(plan, emitted, verify_ms)
 
 
-class Contest:
-    """Each mode has its own budget, started from nothing, and no heat sees another's cache."""
+class Benchmark:
+    """Each mode has its own budget, started from nothing, and no run sees another's cache."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._parts = parts = engine._parts
-        drafters, counts = parts.planner.drafters, parts.planner.budget.counts
-        costs = Costs(survey(parts.time_pass, counts))
+    def __init__(self, model: LoadedModel) -> None:
+        self._model = model
+        drafters, counts, costs = model.drafters, model.row_counts, model.measure_costs()
         self._planners = {
-            mode: Tally(
+            mode: CountingPlanner(
                 drafters if mode != "off" else [],
                 Budget(counts, copy.deepcopy(costs)),
-                rows=engine.options.rows if mode != "off" else 1,
+                rows=model.options.rows if mode != "off" else 1,
                 chain=mode == "chain",
             )
             for mode in (MODES if drafters else MODES[:1])
@@ -63,10 +63,10 @@ class Contest:
     def modes(self) -> list[str]:
         return list(self._planners)
 
-    def run(self, mode: str, requests: Sequence[Request]) -> Heat:
+    def run(self, mode: str, requests: Sequence[Request]) -> Run:
         planner = self._planners[mode]
         planner.expected_tokens = 0.0
-        engine = self._engine._planned_by(planner)
+        engine = Engine(self._model, planner=planner)
         mx.reset_peak_memory()
         seqs = [engine.submit(request) for request in requests]
         while engine.num_running or engine.num_waiting:
@@ -74,11 +74,11 @@ class Contest:
         if error := next((seq.error for seq in seqs if seq.error), None):
             raise error
         replies = [Reply(seq.reply, seq.timings) for seq in seqs]
-        return Heat(replies, planner.expected_tokens, mx.get_peak_memory())
+        return Run(replies, planner.expected_tokens, mx.get_peak_memory())
 
     def logit_difference(self, prompt: Sequence[int], reply: Sequence[int]) -> float:
         """The largest difference between one-row passes and tree passes over a reply."""
-        plain, speculating = self._read(prompt[:-1]), self._read(prompt[:-1])
+        plain, speculating = self._prefill(prompt[:-1]), self._prefill(prompt[:-1])
         tokens, worst = [prompt[-1], *reply], 0.0
         for start in range(0, len(tokens), 8):
             path = tokens[start : start + 8]
@@ -90,23 +90,23 @@ class Contest:
     def margin(self, request: Request, reply: Sequence[int]) -> float:
         """By how much the best next token leads the second after `reply`, noise included."""
         tokens = [*request.prompt, *reply]
-        logits = self._step(self._read(tokens[:-1]), Tree.chain(tokens[-1:]), [0])
-        scores = Sampler(request.sampling).scores(self._parts.ops, logits, [len(tokens)])
+        logits = self._step(self._prefill(tokens[:-1]), Tree.chain(tokens[-1:]), [0])
+        scores = Sampler(request.sampling).scores(self._model.backend, logits, [len(tokens)])
         second, best = mx.sort(scores[0])[-2:]
         return float(best - second)
 
-    def _read(self, tokens: Sequence[int]) -> Cache:
-        cache = self._parts.target.new_cache()
-        while unread := len(tokens) - cache.length:
-            rows = self._parts.memory.prefill_rows(cache.length, unread, hurried=False)
+    def _prefill(self, tokens: Sequence[int]) -> Cache:
+        cache = self._model.target.new_cache()
+        while uncomputed := len(tokens) - cache.length:
+            rows = self._model.memory.prefill_rows(cache.length, uncomputed, hurried=False)
             chunk = Tree.chain(tokens[cache.length : cache.length + rows])
-            self._parts.target.forward([Segment(cache, chunk, outputs=0, is_prefill=True)])
+            self._model.target.forward([Segment(cache, chunk, outputs=0, is_prefill=True)])
             cache.commit(range(rows))
             cache.flush()
         return cache
 
     def _step(self, cache: Cache, tree: Tree, path: list[int]) -> mx.array:
-        (logits,) = self._parts.target.forward([Segment(cache, tree, len(tree))])
+        (logits,) = self._model.target.forward([Segment(cache, tree, len(tree))])
         mx.eval(logits := logits[mx.array(path)].astype(mx.float32))
         cache.commit(path)
         return logits

@@ -11,12 +11,13 @@ from typing import NamedTuple, cast
 
 import mlx.core as mx
 
-from ..backends import load_ops, machine, on_cpu
-from ..backends.report import survey_kernels
+from ..backends import load_backend, machine
+from ..backends.report import try_kernels
 from ..backends.trials import Trial
+from ..cache import Cache
 from ..errors import one_line
-from ..loaded import Parts
-from ..models import Cache, Model, Segment, audit
+from ..loaded import LoadedModel
+from ..models import Model, Segment, audit
 from ..options import Options
 from ..scheduling.memory import size_text
 from ..tree import Tree
@@ -43,11 +44,11 @@ def examine(model: str | None, options: Options) -> Iterator[Section]:
     yield _section("Kernels", partial(_kernels, options))
     if model is None:
         return
-    loaded: list[Parts] = []
-    yield _section("Model", partial(_load, model, options, loaded.append))
-    for parts in loaded:
-        yield _section("Trees against plain decoding", partial(_exactness, parts))
-        yield _section("Cost of a pass, with no history", partial(_costs, parts))
+    kept: list[LoadedModel] = []
+    yield _section("Model", partial(_load, model, options, kept.append))
+    for loaded in kept:
+        yield _section("Trees against plain decoding", partial(_exactness, loaded))
+        yield _section("Cost of a pass, with no history", partial(_costs, loaded))
 
 
 def _section(title: str, find: Callable[[], Iterator[Line]]) -> Section:
@@ -64,7 +65,7 @@ def _machine() -> Iterator[Line]:
     release = platform.mac_ver()[0]
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     yield Line(f"chip: {machine.describe()}")
-    yield Line(f"device: {'CPU' if on_cpu() else 'GPU'}, {mx.device_info().get('architecture')}")
+    yield Line(f"device: {machine.device()}")
     yield Line(f"system: {f'macOS {release}' if release else platform.platform()}")
     yield Line(f"memory: {size_text(total)}; by default {size_text(machine.safe_memory())} at most")
     yield Line(f"versions: {machine.versions()}, transformers {version('transformers')}")
@@ -72,13 +73,15 @@ def _machine() -> Iterator[Line]:
 
 
 def _kernels(options: Options) -> Iterator[Line]:
-    ops = load_ops(options.kernels, options.home)
-    yield Line(f"back end: {ops.backend}")
-    if ops.backend == "reference" and ops.fallbacks:  # nothing was built, all for the same reason
-        yield from (Line(cause, is_fault=True) for cause in set(ops.fallbacks.values()))
+    backend = load_backend(options.kernels, options.home)
+    yield Line(f"back end: {backend.name}")
+    if (
+        backend.name == "reference" and backend.fallbacks
+    ):  # nothing was built, all for the same reason
+        yield from (Line(cause, is_fault=True) for cause in set(backend.fallbacks.values()))
         return
-    for trial in survey_kernels(ops):
-        yield from _trial_lines(trial, can_lose=ops.backend == "metal")
+    for trial in try_kernels(backend):
+        yield from _trial_lines(trial, can_lose=backend.name == "metal")
 
 
 def _trial_lines(trial: Trial, can_lose: bool) -> Iterator[Line]:
@@ -90,28 +93,31 @@ def _trial_lines(trial: Trial, can_lose: bool) -> Iterator[Line]:
         yield Line(f"  {size!s:30}{times}{verdict}")
 
 
-def _load(model: str, options: Options, keep: Callable[[Parts], None]) -> Iterator[Line]:
+def _load(model: str, options: Options, keep: Callable[[LoadedModel], None]) -> Iterator[Line]:
     yield Line(f"name: {model}")
-    keep(parts := Parts(model, replace(options, drafter="none")))
-    config, bits = parts.checkpoint.config, parts.checkpoint.bits
+    keep(loaded := LoadedModel(model, replace(options, drafter="none")))
+    config, bits = loaded.checkpoint.config, loaded.checkpoint.bits
     yield Line(f"family: {config['model_type']}{f', {bits} bits' if bits else ''}")
-    yield Line(f"weights: {size_text(parts.memory.weights)} in memory")
-    yield Line(f"context: {parts.info.context} tokens, of which {parts.info.capacity} fit")
-    for trial in parts.ops.trials.done.values():
+    yield Line(f"weights: {size_text(loaded.memory.weights)} in memory")
+    yield Line(f"context: {loaded.info.context} tokens, of which {loaded.info.capacity} fit")
+    for trial in loaded.backend.trials.done.values():
         yield from _trial_lines(trial, can_lose=True)
 
 
-def _exactness(parts: Parts) -> Iterator[Line]:
-    model = parts.target
+def _exactness(loaded: LoadedModel) -> Iterator[Line]:
+    model = loaded.target
     if model.no_trees:
-        yield Line(f"none: it is served by plain decoding, because {model.no_trees}")
+        yield Line(
+            f"none: it is served by plain decoding, because {model.no_trees}",
+            model.no_trees.startswith(audit.MISMATCH),
+        )
         return
     (logits,) = model.forward([Segment(model.new_cache(), Tree.chain([0]), 1)])
-    limit = audit.tolerance(logits.dtype, parts.checkpoint.bits)
+    limit = audit.tolerance(logits.dtype, loaded.checkpoint.bits)
     error = audit.tree_error(model, model)
     yield Line(f"logits: off by {error:.2g} of their spread (limit {limit})", not error < limit)
     for text in PROMPTS:
-        prompt = parts.tokenizer.encode(text)
+        prompt = loaded.tokenizer.encode(text)
         plain, rows = _plain_reply(model, prompt)
         reply = _tree_reply(model, prompt, plain)
         if reply == plain:
@@ -126,7 +132,7 @@ def _exactness(parts: Parts) -> Iterator[Line]:
 
 def _plain_reply(model: Model, prompt: Sequence[int]) -> tuple[list[int], list[mx.array]]:
     """A greedy reply, one row at a time, and the logits that chose each token."""
-    cache, tokens, rows = _read(model, prompt[:-1]), [prompt[-1]], []
+    cache, tokens, rows = _prefill(model, prompt[:-1]), [prompt[-1]], []
     for _ in range(REPLY_TOKENS):
         (logits,) = model.forward([Segment(cache, Tree.chain(tokens[-1:]), 1)])
         rows.append(logits[0].astype(mx.float32))
@@ -137,7 +143,7 @@ def _plain_reply(model: Model, prompt: Sequence[int]) -> tuple[list[int], list[m
 
 def _tree_reply(model: Model, prompt: Sequence[int], guesses: Sequence[int]) -> list[int]:
     """The same, by trees that hold the guesses on a crooked path among wrong ones."""
-    cache, tokens = _read(model, prompt[:-1]), [prompt[-1]]
+    cache, tokens = _prefill(model, prompt[:-1]), [prompt[-1]]
     while len(tokens) <= REPLY_TOKENS:
         ahead = guesses[len(tokens) - 1 :][:3]
         rows = [tokens[-1], *(token for right in ahead for token in (int(not right), right))]
@@ -149,19 +155,19 @@ def _tree_reply(model: Model, prompt: Sequence[int], guesses: Sequence[int]) -> 
     return tokens[1 : REPLY_TOKENS + 1]
 
 
-def _read(model: Model, tokens: Sequence[int]) -> Cache:
+def _prefill(model: Model, tokens: Sequence[int]) -> Cache:
     cache = model.new_cache()
     model.forward([Segment(cache, Tree.chain(tokens), outputs=0, is_prefill=True)])
     cache.commit(range(len(tokens)))
     return cache
 
 
-def _costs(parts: Parts) -> Iterator[Line]:
+def _costs(loaded: LoadedModel) -> Iterator[Line]:
     deadline, one_row = time.monotonic() + TIMING_SECONDS, 0.0
-    for rows in ROW_COUNTS[: 1 if parts.target.no_trees else None]:
+    for rows in ROW_COUNTS[: 1 if loaded.target.no_trees else None]:
         if time.monotonic() > deadline:
             yield Line(f"stopped after {TIMING_SECONDS} seconds")
             return
-        ms = min(parts.time_pass(rows) for _ in range(3))
+        ms = min(loaded.time_pass(rows) for _ in range(3))
         one_row = one_row or ms
         yield Line(f"{rows:2} row{'s' if rows > 1 else ' '} {ms:9.2f} ms {ms / one_row:6.2f}x")

@@ -1,7 +1,7 @@
 """The one place that knows mlx-lm's models."""
 
 from .checkpoint import Checkpoint
-from .interface import Cache, Model, Resumable, Segment
+from .interface import Model, Segment
 from .loading import load_model
 
-__all__ = ["Cache", "Checkpoint", "Model", "Resumable", "Segment", "load_model"]
+__all__ = ["Checkpoint", "Model", "Segment", "load_model"]

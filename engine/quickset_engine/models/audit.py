@@ -7,6 +7,8 @@ import mlx.core as mx
 from ..tree import Tree
 from .interface import Model, Segment
 
+MISMATCH = "a tree's logits are"  # how the reason begins if a model fails
+
 PROMPT = (11, 12, 13, 14, 15)
 # The path leaves the first rows and passes siblings, which exposes wrong positions and masks.
 TREE = Tree((21, 22, 23, 24, 25, 26), (-1, 0, 0, 1, 2, 4))

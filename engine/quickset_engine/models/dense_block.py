@@ -6,20 +6,24 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models import llama, qwen2, qwen3
 
-from ..backends import Ops, reference
+from ..backends import Backend
 from . import seam
 from .passes import LayerView, attend
 
 BLOCKS = llama.TransformerBlock, qwen2.TransformerBlock, qwen3.TransformerBlock
 
 
-def fuse_blocks(model: seam.Module, ops: Ops) -> None:
-    if ops.project_heads is reference.project_heads or ops.feed_forward is reference.feed_forward:
+def fuse_blocks(model: seam.Module, backend: Backend) -> None:
+    if not backend.traits.fused_layers:
         return
     for index, block in enumerate(model.layers):
         if seam.stock_class(block) in BLOCKS and all(hasattr(m, "matrix") for m in _linears(block)):
             # The kernels can start on the first layers while Python describes the later ones.
-            seam.wrap(block, "__call__", DenseBlock(block, ops, starts_early=index in (1, 6)))
+            seam.wrap(
+                block,
+                "__call__",
+                DenseBlock(block, backend, starts_early=index in backend.traits.eval_after),
+            )
 
 
 def _linears(block: seam.Module) -> list[seam.Module]:
@@ -28,8 +32,8 @@ def _linears(block: seam.Module) -> list[seam.Module]:
 
 
 class DenseBlock:
-    def __init__(self, block: seam.Module, ops: Ops, starts_early: bool) -> None:
-        self._ops = ops
+    def __init__(self, block: seam.Module, backend: Backend, starts_early: bool) -> None:
+        self._backend = backend
         self._starts_early = starts_early
         attention = block.self_attn
         layers = [(linear.matrix, linear.get("bias")) for linear in _linears(block)]
@@ -46,11 +50,11 @@ class DenseBlock:
     ) -> mx.array:
         if not isinstance(cache, LayerView) or x.dtype != self._dtype:
             return stock(x, mask, cache)
-        q, k, v = self._ops.project_heads(x, *self._before)
+        q, k, v = self._backend.project_heads(x, *self._before)
         if self._head_norms:
             q, k = self._head_norms[0](q), self._head_norms[1](k)
         q, k = self._rope(q, offset=cache.offset), self._rope(k, offset=cache.offset)
-        out = self._ops.feed_forward(x, attend(q, k, v, cache, self._scale, mask), *self._after)
+        out = self._backend.feed_forward(x, attend(q, k, v, cache, self._scale, mask), *self._after)
         if self._starts_early:
             mx.async_eval(out)
         return out

@@ -2,45 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Protocol
 
 import mlx.core as mx
 
+from ..cache import Cache
 from ..tree import Tree
-
-
-class Resumable(Protocol):
-    """What a model or drafter keeps for one sequence, and can pass on to another that begins alike.
-
-    Keys and values can be cut back to any length. A recurrent state or a sliding window cannot, so
-    it can only go back to where it was marked.
-    """
-
-    @property
-    def nbytes(self) -> int: ...
-
-    def mark(self) -> None:
-        """Make the present length one that `fork` can return to."""
-
-    def resumable(self, limit: int) -> int:
-        """The greatest length up to `limit` that `fork` takes. 0 always is one."""
-
-    def fork(self, length: int) -> Self:
-        """The state after the first `length` tokens. Neither copy is affected by the other."""
-
-
-class Cache(Resumable, Protocol):
-    """A sequence's history, and after it the rows of a tree that await their verdict."""
-
-    length: int  # tokens of history
-    # Hidden states of the newest history, [tokens, width] each, until a drafter takes them.
-    taps: list[mx.array]
-
-    def commit(self, path: Sequence[int]) -> None:
-        """Append these rows, a path from the root, to the history, and drop all others."""
-
-    def flush(self) -> None:
-        """Fold in what is pending, and evaluate whatever is still lazy."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +26,7 @@ class Segment:
 
 class Model(Protocol):
     has_experts: bool
-    rewinds: bool  # whether its caches can go back to any length without marks
+    rewinds: bool  # whether its caches can go back to any length without snapshots
     no_trees: str | None  # why it takes only chains that are committed whole, if so
 
     def new_cache(self) -> Cache: ...

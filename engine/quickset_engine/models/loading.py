@@ -1,8 +1,11 @@
 """Loads a model in the fastest form that is right for it."""
 
+import gc
+from contextlib import suppress
+
 import mlx.core as mx
 
-from ..backends import Ops
+from ..backends import Backend
 from ..errors import one_line
 from ..tree import Tree
 from . import audit, seam
@@ -12,39 +15,39 @@ from .passes import attend
 from .stock_model import StockModel
 from .tree_model import TreeModel
 
-# The test suite holds these to stock decoding, row by row. Others are compared at load.
-FAMILIES = {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma3", "gemma3_text", "gpt_oss"}
-FAMILIES |= {"qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h"}
 
-
-def load_model(checkpoint: Checkpoint, ops: Ops) -> Model:
+def load_model(checkpoint: Checkpoint, backend: Backend) -> Model:
     """With trees if it can, else plain on Quickset's ops, else plain and untouched."""
     with checkpoint.reading("weights"):
         module = checkpoint.lazy_model()
-        seam.install_ops(module, ops, attend)
+        seam.install_ops(module, backend, attend)
         try:
-            return _with_trees(module, ops, checkpoint)
+            return _with_trees(module, backend, checkpoint)
         except Exception as error:
             reason = one_line(error)
-        try:
-            _try_out(model := StockModel(module, reason))
-        except Exception:
-            del module, model
-            _try_out(model := StockModel(checkpoint.lazy_model(), reason))
-        return model
+        with suppress(Exception):
+            return _plain(module, reason)
+        del module  # so that the weights are not in memory twice
+        gc.collect()
+        return _plain(checkpoint.lazy_model(), reason)
 
 
-def _with_trees(module: seam.Module, ops: Ops, checkpoint: Checkpoint) -> TreeModel:
-    model = TreeModel(module, ops)
+def _plain(module: seam.Module, no_trees: str) -> StockModel:
+    _try_out(model := StockModel(module, no_trees))
+    return model
+
+
+def _with_trees(module: seam.Module, backend: Backend, checkpoint: Checkpoint) -> TreeModel:
+    model = TreeModel(module, backend)
     try:
         dtype = _try_out(model, audit.TREE)
     except Exception as error:
         cause = one_line(error)
         raise NotImplementedError(f"its layers need consecutive positions ({cause})") from error
-    if checkpoint.config["model_type"] not in FAMILIES:
-        distance = audit.tree_error(model, StockModel(module, ""))
-        if not distance < audit.tolerance(dtype, checkpoint.bits):
-            raise NotImplementedError(f"a tree's logits are {distance:.0%} off plain decoding's")
+    # Every family, tested or not: the mixers repeat arithmetic that mlx-lm may change.
+    distance = audit.tree_error(model, StockModel(module, ""))
+    if not distance < audit.tolerance(dtype, checkpoint.bits):
+        raise NotImplementedError(f"{audit.MISMATCH} {distance:.0%} off plain decoding's")
     return model
 
 

@@ -27,7 +27,7 @@ def qwen3_next_mixer(m: Module, x: mx.array, view: LayerView) -> mx.array:
 def _gated_delta_net(
     m: Module, view: LayerView, qkv: mx.array, z: mx.array, b: mx.array, a: mx.array
 ) -> mx.array:
-    rows, rms_norm = qkv.shape[1], view.current.ops.rms_norm
+    rows, rms_norm = qkv.shape[1], view.current.backend.rms_norm
     q, k, v = mx.split(_convolve(m, view, qkv[0]), [m.key_dim, 2 * m.key_dim], axis=-1)
     # Unit length for both, and the readout's scale on q.
     scale = m.head_k_dim**-0.5

@@ -12,7 +12,7 @@ from typing import Any, cast
 import mlx.core as mx
 from mlx_lm.models import base
 
-from ..backends import Layout, Ops
+from ..backends import Backend, Layout
 from ..cache.tree_cache import TreeCache
 from .interface import Segment
 from .seam import Positions
@@ -21,8 +21,8 @@ from .seam import Positions
 class Pass:
     """The segments of one pass, and where each lies among its rows."""
 
-    def __init__(self, segments: Sequence[Segment], ops: Ops) -> None:
-        self.ops = ops
+    def __init__(self, segments: Sequence[Segment], backend: Backend) -> None:
+        self.backend = backend
         self.segments = segments
         self.caches = [cast(TreeCache, segment.cache) for segment in segments]
         self.layouts = [Layout(s.tree, c.rows) for s, c in zip(segments, self.caches, strict=True)]
@@ -35,7 +35,8 @@ class Pass:
             outputs += range(len(tokens) - segment.outputs, len(tokens))
         self.tokens = mx.array([tokens])
         self.positions = Positions(mx.array(positions))
-        self.taps: dict[int, mx.array] = {}
+        self.taps = {tap for c in self.caches for reader in c.subscribers for tap in reader.taps}
+        self._hidden: dict[int, list[mx.array]] = {}  # for each tap, each segment's rows
         self._outputs = None if len(outputs) == len(tokens) else mx.array(outputs, mx.int32)
 
     def views(self) -> list["LayerView"]:
@@ -49,10 +50,19 @@ class Pass:
     def split(self, x: mx.array, axis: int = 0) -> list[mx.array]:
         return _split(x, [layout.rows for layout in self.layouts], axis)
 
+    def record(self, tap: int, hidden: mx.array) -> None:
+        """Keep hidden states [1, rows, width], if any subscriber reads them."""
+        if tap in self.taps:
+            self._hidden[tap] = self.split(hidden.squeeze(0))
+
     def finish(self, logits: mx.array) -> list[mx.array]:
         """Note the new rows in the caches, and give each segment its logits."""
-        for cache, layout in zip(self.caches, self.layouts, strict=True):
-            cache.rows = layout.nodes
+        for index, (cache, layout) in enumerate(zip(self.caches, self.layouts, strict=True)):
+            tapped = [
+                mx.concatenate([self._hidden[tap][index] for tap in subscriber.taps], axis=-1)
+                for subscriber in cache.subscribers
+            ]
+            cache.hold(layout.nodes, tapped)
         return _split(self.narrow(logits)[0], [segment.outputs for segment in self.segments], 0)
 
 
@@ -106,7 +116,7 @@ def attend(
     """mlx-lm's attention call: each segment's rows against that segment's own cache."""
     if not isinstance(cache, LayerView):
         return base.scaled_dot_product_attention(queries, keys, values, cache, scale, mask, sinks)
-    attention, outputs = cache.current.ops.attention, []
+    attention, outputs = cache.current.backend.attention, []
     for kv, layout, q, k, v in cache.segments(queries, keys, values, axis=2):
         window = min(filter(None, (kv.window, mask.window)), default=None)
         kv.write(layout.start, k, v)

@@ -14,7 +14,7 @@ import mlx.nn as nn
 from mlx_lm.models import activations, base
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from ..backends import Ops, on_cpu, reference
+from ..backends import Backend
 
 Module = Any  # mlx-lm's classes have no types
 
@@ -50,10 +50,11 @@ def wrap(module: Module, method: str, around: Callable[..., Any]) -> None:
     override(module, **{method: lambda _, *args, **kwargs: around(inner, *args, **kwargs)})
 
 
-def install_ops(model: Module, ops: Ops, attend: Callable[..., mx.array]) -> None:
-    """Put `ops` into a lazily loaded model and read its weights, one module at a time.
+def install_ops(model: Module, backend: Backend, attend: Callable[..., mx.array]) -> set[str]:
+    """Put the back end's ops into a lazily loaded model and read its weights, one module at a time.
 
-    `attend` takes the place of mlx-lm's `scaled_dot_product_attention`.
+    `attend` takes the place of mlx-lm's `scaled_dot_product_attention`. Returns the names of the
+    ops that found a place.
     """
 
     def rope(
@@ -67,28 +68,34 @@ def install_ops(model: Module, ops: Ops, attend: Callable[..., mx.array]) -> Non
         freqs: mx.array | None = None,
     ) -> mx.array:
         if isinstance(offset, Positions):
-            return ops.rope(x, offset.array, dims, traditional, base, scale, freqs)
+            return backend.rope(x, offset.array, dims, traditional, base, scale, freqs)
         return mx.fast.rope(
             x, dims, traditional=traditional, base=base, scale=scale, offset=offset, freqs=freqs
         )
 
-    fast = SimpleNamespace(**vars(mx.fast) | {"rope": rope, "rms_norm": ops.rms_norm})
+    fast = SimpleNamespace(**vars(mx.fast) | {"rope": rope, "rms_norm": backend.rms_norm})
     swaps = {
         "mx": (mx, SimpleNamespace(**vars(mx) | {"fast": fast})),
-        "swiglu": (activations.swiglu, ops.swiglu),
+        "swiglu": (activations.swiglu, backend.swiglu),
         "scaled_dot_product_attention": (base.scaled_dot_product_attention, attend),
     }
+    swapped = set()
     for module in model.modules():
-        if _wants_matrix(module, ops):
-            _use_matrix(module, ops)
+        if _wants_matrix(module, backend):
+            swapped.add("matrix")
+            _use_matrix(module, backend)
         elif isinstance(call := type(module).__call__, FunctionType):
             scope = call.__globals__
             names = {
                 name: ours for name, (stock, ours) in swaps.items() if scope.get(name) is stock
             }
-            if names.keys() & call.__code__.co_names:
+            if used := names.keys() & call.__code__.co_names:
+                swapped |= used - {"mx"}
+                if "mx" in used and "fast" in call.__code__.co_names:
+                    swapped |= {"rope", "rms_norm"}.intersection(call.__code__.co_names)
                 override(module, __call__=_with_globals(call, scope | names))
         mx.eval([value for value in module.values() if isinstance(value, mx.array)])
+    return swapped
 
 
 def _with_globals(function: FunctionType, scope: dict[str, Any]) -> FunctionType:
@@ -97,11 +104,11 @@ def _with_globals(function: FunctionType, scope: dict[str, Any]) -> FunctionType
     return copy
 
 
-def _use_matrix(module: Module, ops: Ops) -> None:
+def _use_matrix(module: Module, backend: Backend) -> None:
     bias, bits = module.get("bias"), module.bits if "scales" in module else 0
     affine = (module.pop("scales"), module.pop("biases")) if bits else ()
     outputs = module.weight.shape[0]
-    matrix = ops.matrix(module.pop("weight"), affine, bits)
+    matrix = backend.matrix(module.pop("weight"), affine, bits)
 
     def through_experts(_: Module, x: mx.array, indices: mx.array, **_hints: bool) -> mx.array:
         y = matrix.gather(x, indices)
@@ -117,10 +124,10 @@ def _use_matrix(module: Module, ops: Ops) -> None:
         override(module, weight=property(lambda _: matrix.rows(mx.arange(outputs))))
 
 
-def _wants_matrix(module: Module, ops: Ops) -> bool:
-    if ops.matrix is reference.Matrix:
-        # Stock modules will do, except that MLX has no 16-bit experts on the CPU.
-        return type(module) is SwitchLinear and on_cpu() and module.weight.dtype != mx.float32
+def _wants_matrix(module: Module, backend: Backend) -> bool:
+    if not backend.traits.packs_weights:
+        is_half_experts = type(module) is SwitchLinear and module.weight.dtype != mx.float32
+        return is_half_experts and not backend.traits.half_experts
     if type(module) not in (*LINEAR, *EMBEDDINGS, *EXPERTS):
         return False
     return "scales" not in module or (module.mode == "affine" and module.bits in (4, 8))

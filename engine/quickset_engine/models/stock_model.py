@@ -1,72 +1,16 @@
 """Plain decoding on mlx-lm's own caches, for families that cannot verify a tree."""
 
-import copy
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, cast
+from typing import cast
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
-from mlx_lm.models.cache import KVCache, make_prompt_cache
+from mlx_lm.models.cache import KVCache
 
-from ..cache.tree_cache import thin_out
+from ..cache.stock_cache import MAX_SNAPSHOTS, StockCache
 from ..tree import Tree
 from . import seam
 from .interface import Segment
-
-MAX_MARKS = 2  # each is a whole copy
-
-
-class StockCache:
-    def __init__(self, module: seam.Module) -> None:
-        self._module = module
-        self.layers: list[Any] = make_prompt_cache(module)
-        self.rewinds = all(type(layer) is KVCache for layer in self.layers)
-        self.length = 0
-        self.taps: list[mx.array] = []
-        self._marks: dict[int, list[Any]] = {}
-
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in _arrays([self.layers, *self._marks.values()]))
-
-    def commit(self, path: Sequence[int]) -> None:
-        self.length += len(path)
-
-    def flush(self) -> None:
-        mx.eval(_arrays(self.layers))
-
-    def mark(self) -> None:
-        if not self.rewinds:
-            self._marks = thin_out(
-                self._marks | {self.length: copy.deepcopy(self.layers)}, MAX_MARKS
-            )
-
-    def resumable(self, limit: int) -> int:
-        if self.rewinds or limit >= self.length:
-            return min(limit, self.length)
-        return max((mark for mark in self._marks if mark <= limit), default=0)
-
-    def fork(self, length: int) -> "StockCache":
-        twin = StockCache(self._module)
-        if length:
-            twin.length = length
-            twin.layers = copy.deepcopy(self._marks.get(length, self.layers))
-            twin._marks = {mark: saved for mark, saved in self._marks.items() if mark <= length}
-            for layer in twin.layers if self.rewinds else ():
-                layer.trim(self.length - length)
-        return twin
-
-
-def _arrays(tree: Any) -> list[mx.array]:
-    """Every array in some caches, whatever their classes and however they nest."""
-    found = []
-    for _, leaf in cast(list[tuple[str, Any]], tree_flatten(tree)):
-        if isinstance(leaf, mx.array):
-            found.append(leaf)
-        elif type(leaf).__module__.startswith("mlx_lm."):
-            found += _arrays(vars(leaf))
-    return found
 
 
 class StockModel:
@@ -90,7 +34,7 @@ class StockModel:
 
     def footprint(self, tokens: int, rows: int) -> int:
         fixed, per_token = self._sizes
-        return (fixed + per_token * (tokens + rows)) * (1 if self.rewinds else 1 + MAX_MARKS)
+        return (fixed + per_token * (tokens + rows)) * (1 if self.rewinds else 1 + MAX_SNAPSHOTS)
 
     @cached_property
     def _sizes(self) -> tuple[int, int]:

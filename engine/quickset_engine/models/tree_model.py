@@ -7,10 +7,10 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models import cache as stock_caches
 
-from ..backends import Ops, on_cpu
+from ..backends import Backend
 from ..cache.kv import KeyValues
 from ..cache.recurrent import RecurrentState
-from ..cache.tree_cache import MAX_MARKS, Layer, TreeCache
+from ..cache.tree_cache import MAX_SNAPSHOTS, Layer, TreeCache
 from ..tree import Tree
 from . import seam
 from .dense_block import fuse_blocks
@@ -26,22 +26,20 @@ class TreeModel:
 
     no_trees: str | None = None
 
-    def __init__(self, module: seam.Module, ops: Ops) -> None:
+    def __init__(self, module: seam.Module, backend: Backend) -> None:
         self.module = module
         self.has_experts = seam.has_experts(module)
-        # On the CPU, one recurrence serves prefill too, so that chunks cannot change a result.
-        self.uses_stock_prefill = not on_cpu()
-        self._ops = ops
+        self._backend = backend
         self._current: Pass | None = None
-        self._taps: Sequence[int] = ()
+        self._recording: set[int] = set()  # layers that some pass has tapped
 
-        fuse_blocks(module, ops)
+        fuse_blocks(module, backend)
         mixers = [(m, mix) for m in module.modules() if (mix := MIXERS.get(seam.stock_class(m)))]
         for mixer, forward in mixers:
             seam.wrap(mixer, "__call__", partial(self._mix, partial(forward, mixer)))
         stock = stock_caches.make_prompt_cache(module)
         self._blank = [self._layer_for(cache, bool(mixers)) for cache in stock]
-        self.rewinds = not any(layer.needs_marks for layer in self._blank)
+        self.rewinds = not any(layer.needs_snapshots for layer in self._blank)
 
         named = dict(module.named_modules())
         tables = [m for m in named.values() if isinstance(m, seam.EMBEDDINGS)]
@@ -56,35 +54,24 @@ class TreeModel:
     def num_layers(self) -> int:
         return len(self.module.layers)
 
-    def tap(self, taps: Sequence[int]) -> None:
-        """From now on, each commit leaves these hidden states of its rows in `cache.taps`.
-
-        They lie side by side in the order given. Tap i is the output of layer i, `EMBEDDING` is the
-        first layer's input, and `num_layers` is the head's input, after the final norm.
-        """
-        self._taps = taps
-        for index in {max(tap, 0) for tap in taps} - {self.num_layers}:
-            seam.wrap(self.module.layers[index], "__call__", partial(self._record, index))
-
     def new_cache(self) -> TreeCache:
         return TreeCache([layer.emptied() for layer in self._blank])
 
     def forward(self, segments: Sequence[Segment]) -> list[mx.array]:
-        self._current = current = Pass(segments, self._ops)
+        self._current = current = Pass(segments, self._backend)
+        for index in {max(tap, 0) for tap in current.taps} - self._recording - {self.num_layers}:
+            seam.wrap(self.module.layers[index], "__call__", partial(self._record, index))
+            self._recording.add(index)
         try:
             logits = self.module(current.tokens, cache=current.views())
         finally:
             self._current = None
-        if self._taps:
-            taps = mx.concatenate([current.taps[tap][0] for tap in self._taps], axis=-1)
-            for cache, rows in zip(current.caches, current.split(taps), strict=True):
-                cache.row_taps.append(rows)
         return current.finish(logits)
 
     def footprint(self, tokens: int, rows: int) -> int:
         return sum(
             layer.footprint(tokens, rows)
-            + layer.needs_marks * MAX_MARKS * layer.footprint(tokens, 0)
+            + layer.needs_snapshots * MAX_SNAPSHOTS * layer.footprint(tokens, 0)
             for layer in self._specimen.layers
         )
 
@@ -101,7 +88,7 @@ class TreeModel:
         if kind is stock_caches.RotatingKVCache and not stock.keep:
             return KeyValues(stock.max_size)
         if kind is stock_caches.ArraysCache and knows_mixer:
-            return RecurrentState(self._ops)
+            return RecurrentState(self._backend)
         raise NotImplementedError(f"it has layers with a state of their own kind ({kind.__name__})")
 
     def _mix(
@@ -115,18 +102,20 @@ class TreeModel:
         if not isinstance(cache, LayerView):
             return stock(x, mask, cache)
         first, *others = cache.current.segments
-        if self.uses_stock_prefill and first.is_prefill and not others:
+        if first.is_prefill and not (others or self._backend.traits.prefill_records):
             return stock_prefill(stock, x, cache)
         return forward(x, cache)
 
     def _record(self, index: int, layer: Callable[..., Any], x: Any, *args: Any, **kw: Any) -> Any:
         out = layer(x, *args, **kw)
         if self._current:
-            self._current.taps |= {index: out} | ({EMBEDDING: x} if index == 0 else {})
+            self._current.record(index, out)
+            if index == 0:
+                self._current.record(EMBEDDING, x)
         return out
 
     def _project(self, head: Callable[..., Any], hidden: mx.array) -> Any:
         if not self._current:
             return head(hidden)
-        self._current.taps[self.num_layers] = hidden
+        self._current.record(self.num_layers, hidden)
         return head(self._current.narrow(hidden))

@@ -1,5 +1,5 @@
 """From a row's logits to a token, and from tokens to text and a finish reason."""
 
-from .sampler import Sampling
+from .settings import Sampling
 
 __all__ = ["Sampling"]

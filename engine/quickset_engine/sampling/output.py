@@ -25,7 +25,7 @@ class Detokenizer:
     def __init__(self, decode: Decode, context: Sequence[int] = ()) -> None:
         self._decode = decode
         self._window = list(context)
-        self._settled = len(context)  # tokens at the start of the window that are only context
+        self._lead = len(context)  # tokens at the start of the window that are only context
         self._sent = len(decode(self._window).rstrip("\ufffd"))  # characters of the window's text
 
     def push(self, token: int) -> str:
@@ -35,8 +35,8 @@ class Detokenizer:
         piece = whole[self._sent :]
         self._sent += len(piece)
         if piece and whole == text:
-            del self._window[: self._settled]
-            self._settled = len(self._window)
+            del self._window[: self._lead]
+            self._lead = len(self._window)
             self._sent = len(self._decode(self._window))
         return piece
 
@@ -75,7 +75,7 @@ def partial_match(text: str, stop: str) -> int:
     return len(text) if start < 0 else start
 
 
-class Writer:
+class OutputProcessor:
     """A reply in progress. It takes one token at a time, so rounds leave no trace in it."""
 
     def __init__(
@@ -90,22 +90,20 @@ class Writer:
         self._matcher = StopMatcher(stops)
         self._eos = eos
         self.remaining = max_tokens
-        self.finish_reason: FinishReason | None = None
 
     @property
     def stop(self) -> str | None:
         return self._matcher.matched
 
-    def push(self, token: int) -> str:
-        """The text that this token releases. Sets `finish_reason` if the token is the last."""
+    def push(self, token: int) -> tuple[str, FinishReason | None]:
+        """The text that this token releases, and the reason if the token is the last."""
+        reason: FinishReason | None = None
         self.remaining -= 1
         is_eos = token in self._eos
         piece = "" if is_eos else self._detokenizer.push(token)
         if is_eos or self.remaining == 0:
-            self.finish_reason = "stop" if is_eos else "length"
+            reason = "stop" if is_eos else "length"
             text = self._matcher.push(piece + self._detokenizer.finish()) + self._matcher.finish()
         else:
             text = self._matcher.push(piece)
-        if self._matcher.matched is not None:
-            self.finish_reason = "stop"
-        return text
+        return text, reason if self._matcher.matched is None else "stop"

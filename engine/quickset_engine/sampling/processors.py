@@ -1,19 +1,17 @@
-"""Changes to a row's logits that depend on its own path: penalties, bias and a grammar's mask."""
+"""Logits processors, which go by each row's own path: penalties, bias and a grammar's mask."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from ..backends import on_cpu
+from ..backends import Backend
 from ..grammar import Guide
 from ..tree import Path
-
-if TYPE_CHECKING:
-    from .sampler import Sampling
+from .settings import Sampling
 
 
 class Penalties:
@@ -23,7 +21,7 @@ class Penalties:
     Hugging Face's does. Each row adds the guesses on its own path to those counts.
     """
 
-    def __init__(self, sampling: "Sampling", prompt: Sequence[int]) -> None:
+    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
         self._sampling = sampling
         self._counts: Counter[int] = Counter()
         self._prompt = np.unique(np.array(prompt if sampling.repetition_penalty != 1 else [], int))
@@ -59,9 +57,9 @@ class Penalties:
         return mx.put_along_axis(logits, columns, values + mx.array(shifts[:, :known]), axis=1)
 
 
-def mask(logits: mx.array, guide: Guide, paths: Sequence[Path]) -> mx.array:
+def mask(backend: Backend, logits: mx.array, guide: Guide, paths: Sequence[Path]) -> mx.array:
     allowed: Any = np.stack([guide.allowed(path)[: logits.shape[-1]] for path in paths])
     logits = logits[:, : allowed.shape[1]]  # a config may not say how far the logits are padded
-    if on_cpu():  # where MLX adds with vector instructions, but selects one element at a time
-        return logits + mx.array(np.where(allowed, np.float32(0), np.float32(-math.inf)))
-    return mx.where(mx.array(allowed), logits, -math.inf)
+    if backend.traits.fast_select:
+        return mx.where(mx.array(allowed), logits, -math.inf)
+    return logits + mx.array(np.where(allowed, np.float32(0), np.float32(-math.inf)))

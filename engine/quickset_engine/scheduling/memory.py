@@ -7,10 +7,10 @@ from functools import cache
 
 import mlx.core as mx
 
-from ..backends import Ops, machine, on_cpu, reference
+from ..backends import Backend, machine
 from ..errors import LoadError
 from ..models import Checkpoint
-from ..speculation.budget import MAX_ROWS
+from ..tree import MAX_ROWS
 
 log = logging.getLogger(__name__)
 
@@ -23,19 +23,19 @@ def size_text(nbytes: float) -> str:
 
 
 class Memory:
-    """Made before the weights are loaded, and settled afterwards."""
+    """Made before the weights are loaded, and allotted afterwards."""
 
-    def __init__(self, limit: int | None, checkpoint: Checkpoint, context: int, ops: Ops) -> None:
+    def __init__(
+        self, limit: int | None, checkpoint: Checkpoint, context: int, backend: Backend
+    ) -> None:
         self.limit = limit or machine.safe_memory()
         self.weights = self.for_caches = 0
         self.capacity = context  # tokens that one sequence can grow to
         self._heads = int(checkpoint.text_config.get("num_attention_heads") or 32)
-        self._keeps_scores = ops.attention is reference.attention or not on_cpu()
-        self._chunk = 192 if on_cpu() else 1024  # rows that keep the device busy
-        if on_cpu() and ops.matrix is reference.Matrix:
-            self._chunk = MAX_ROWS  # each takes as long as a whole pass
+        self._keeps_scores = not backend.traits.fused_attention
+        self._chunk = backend.traits.prefill_rows
 
-        buffer_cache = min(self.limit // 32, (128 if on_cpu() else 1024) << 20)
+        buffer_cache = min(self.limit // 32, backend.traits.buffer_cache)
         mx.set_cache_limit(buffer_cache)  # or MLX keeps freed buffers until memory is full
         # A few layers' activations are alive at once, and a few float32 copies of the logits.
         activations = 200 * self._chunk * int(checkpoint.text_config.get("hidden_size") or 4096)
@@ -51,7 +51,7 @@ class Memory:
                 f" {size_text(weights)} and a pass {size_text(self._working)}; see --memory"
             )
 
-    def settle(self, footprint: Callable[[int, int], int]) -> None:
+    def allot(self, footprint: Callable[[int, int], int]) -> None:
         """`footprint(tokens, rows)` is what one sequence takes, in the target and the drafters."""
         self._footprint = cache(footprint)
         self.weights = max(0, mx.get_active_memory() - self._before)
@@ -66,12 +66,10 @@ class Memory:
         tokens += -tokens % 16  # so that most rounds find the answer remembered
         return self._footprint(tokens, min(max(tokens, MAX_ROWS), self._chunk))
 
-    def prefill_rows(self, past: int, unread: int, hurried: bool) -> int:
+    def prefill_rows(self, past: int, uncomputed: int, hurried: bool) -> int:
         """The size of the next chunk. If others are waiting for their turn, it is short."""
         most = self._chunk // 4 if hurried else self._chunk
         if self._keeps_scores:
             most = min(most, max(16, MAX_SCORES // (self._heads * (past + most))))
-        chunks = -(-unread // most)
-        return -(
-            -unread // chunks
-        )  # even chunks, since a last one of a few rows costs a whole pass
+        chunks = -(-uncomputed // most)
+        return -(-uncomputed // chunks)  # even: a last chunk of a few rows costs a whole pass

@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Callable, Collection
 from itertools import pairwise
 
-from ..cache.prefixes import Match, PrefixStore, as_array
+from ..cache.prefixes import Hit, PrefixStore, as_array
 from ..request import ms_since
-from ..seq import Seq
+from ..seq import Seq, Status
 from .memory import Memory
 
 HEADROOM = 256  # tokens that all must be able to grow by before another sequence joins
-MIN_REUSE = 8  # tokens; fewer are quicker to read than to copy
+MIN_REUSE = 8  # tokens; fewer are quicker to compute than to copy
 CLOSE = 4  # special tokens no farther apart than this belong to one boundary
 
 
@@ -18,20 +18,20 @@ class Scheduler:
     """First come, first served, within the batch size and the memory for caches.
 
     When memory runs short, parked sequences go first. Then new requests wait. As a last resort the
-    youngest running sequence gives up its caches and goes back to the head of the queue. It reads
-    its tokens again later, and its reply is the same.
+    youngest running sequence gives up its caches and goes back to the head of the queue. It
+    prefills its tokens again later, and its reply is the same.
     """
 
     def __init__(
         self,
         max_batch: int,
         memory: Memory,
-        settle: Callable[[Seq], None],
+        catch_up: Callable[[Seq], None],
         boundaries: Collection[int],
     ) -> None:
-        """`settle` flushes a sequence and brings its drafters up to date.
+        """`catch_up` flushes a sequence and brings its drafters up to date.
 
-        `boundaries` are the tokens that separate messages, if caches need marks there.
+        `boundaries` are the tokens that separate messages, if caches need snapshots there.
         """
         self.waiting: deque[Seq] = deque()
         self.running: list[Seq] = []
@@ -39,15 +39,14 @@ class Scheduler:
         self.preemptions = 0
         self._max_batch = max_batch
         self._memory = memory
-        self._settle = settle
+        self._catch_up = catch_up
         self._boundaries = boundaries
         self._turn = 0
-        self._unstarted: set[Seq] = set()  # running, but yet to look for a prefix
 
     def schedule(self) -> None:
         while len(self.running) > 1 and self._needed(self.running) > self._memory.for_caches:
             self.waiting.appendleft(seq := self.running.pop())
-            self._unstarted.discard(seq)
+            seq.status = Status.WAITING
             seq.forget()
             self.preemptions += 1
         while self.waiting and len(self.running) < self._max_batch:
@@ -56,34 +55,38 @@ class Scheduler:
                 break
             self.running.append(seq := self.waiting.popleft())
             seq.timings.queue_ms = seq.timings.queue_ms or ms_since(seq.request.arrival)
-            self._unstarted.add(seq)
+            seq.status = Status.ADMITTED
         self._evict()
 
-    def next_to_read(self) -> Seq | None:
+    def next_to_prefill(self) -> Seq | None:
         """The oldest prompt and the shortest take turns, so neither kind holds up the other."""
-        reading = [seq for seq in self.running if seq.is_prefilling]
-        if not reading:
+        prefilling = [seq for seq in self.running if seq.is_prefilling]
+        if not prefilling:
             return None
         self._turn += 1
-        return reading[0] if self._turn % 2 or not reading[1:] else min(reading, key=self._to_read)
+        return (
+            prefilling[0]
+            if self._turn % 2 or not prefilling[1:]
+            else min(prefilling, key=self._to_prefill)
+        )
 
-    def begin_reading(self, seq: Seq) -> None:
-        """Go on from the longest stored prefix, and plan where to leave marks for others.
+    def start_prefill(self, seq: Seq) -> None:
+        """Go on from the longest stored prefix, and plan where to leave snapshots for others.
 
-        This waits for the sequence's first turn, as others may read part of its prompt until then.
+        This waits for the sequence's first turn, as others may prefill part of it until then.
         """
-        if seq not in self._unstarted:
+        if seq.status is not Status.ADMITTED:
             return
-        self._unstarted.remove(seq)
-        match, owner = self._find(seq)
-        if match.prefix and match.length >= MIN_REUSE and not seq.scores_prompt:
+        seq.status = Status.RUNNING
+        hit, owner = self._find(seq)
+        if hit.prefix and hit.length >= MIN_REUSE and not seq.scores_prompt:
             if owner:
-                self._settle(owner)
-            seq.resume(match.prefix, match.prefix.resumable(match.length))
-            self.prefixes.used(match.prefix, seq.num_read)
+                self._catch_up(owner)
+            seq.resume(hit.prefix, hit.prefix.resumable(hit.length))
+            self.prefixes.used(hit.prefix, seq.num_computed)
         if self._boundaries:
-            wanted = {*self._message_boundaries(seq), match.shared}
-            seq.marks = sorted(at for at in wanted if at >= seq.num_read + MIN_REUSE)
+            wanted = {*self._message_boundaries(seq), hit.shared}
+            seq.snapshot_at = sorted(at for at in wanted if at >= seq.num_computed + MIN_REUSE)
         self._evict()
 
     def retire(self, seq: Seq) -> None:
@@ -91,32 +94,32 @@ class Scheduler:
             self.waiting.remove(seq)
         elif seq in self.running:
             self.running.remove(seq)
-            self._unstarted.discard(seq)
-            if seq.finish_reason != "error" and seq.num_read >= MIN_REUSE:
-                self._settle(seq)
-                seq.cache = seq.cache.fork(seq.cache.length)  # without its room to grow
-                seq.flush()
+            if seq.finish_reason != "error" and seq.num_computed >= MIN_REUSE:
+                self._catch_up(seq)
+                seq.trim()
                 self.prefixes.park(seq.as_prefix())
                 self._evict()
 
     def _needed(self, seqs: list[Seq], growth: int = 0) -> int:
-        sizes = (len(seq.tokens) + min(growth, seq.writer.remaining) for seq in seqs)
+        sizes = (len(seq.tokens) + min(growth, seq.output.remaining) for seq in seqs)
         return sum(map(self._memory.needed, sizes))
 
     def _evict(self) -> None:
-        started = [seq for seq in self.running if seq not in self._unstarted]
+        started = [seq for seq in self.running if seq.status is not Status.ADMITTED]
         spare = self._memory.for_caches - self._needed(started)
         while self.prefixes and self.prefixes.nbytes > spare:
             self.prefixes.evict()
 
-    def _to_read(self, seq: Seq) -> int:
-        return seq.num_unread - (self._find(seq)[0].length if seq in self._unstarted else 0)
+    def _to_prefill(self, seq: Seq) -> int:
+        return seq.num_uncomputed - (
+            self._find(seq)[0].length if seq.status is Status.ADMITTED else 0
+        )
 
-    def _find(self, seq: Seq) -> tuple[Match, Seq | None]:
-        """The best match among parked and running sequences, and its owner if that is running."""
-        owners = {other.as_prefix(): other for other in self.running if other.num_read}
-        match = self.prefixes.find(as_array(seq.tokens), owners)
-        return match, owners.get(match.prefix) if match.prefix else None
+    def _find(self, seq: Seq) -> tuple[Hit, Seq | None]:
+        """The best hit among parked and running sequences, and its owner if that is running."""
+        owners = {other.as_prefix(): other for other in self.running if other.num_computed}
+        hit = self.prefixes.find(as_array(seq.tokens), owners)
+        return hit, owners.get(hit.prefix) if hit.prefix else None
 
     def _message_boundaries(self, seq: Seq) -> list[int]:
         """Where later prompts tend to part from this one.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ..request import ms_since
 from ..seq import Seq
 from ..tree import Tree
-from .budget import Budget
+from .budget import Budget, BudgetFile
 from .builder import Draft, Node
 from .drafters import MAX_QUEUED, Ask, Drafter, Watch
 
@@ -34,17 +34,27 @@ class Planner:
     """With `rows`, the budget decides nothing: every tree is filled to that size if it can be."""
 
     def __init__(
-        self, drafters: Sequence[Drafter], budget: Budget, rows: int | None, chain: bool
+        self,
+        drafters: Sequence[Drafter],
+        budget: Budget,
+        rows: int | None,
+        chain: bool,
+        file: BudgetFile | None = None,
     ) -> None:
         self.drafters = drafters
         self.budget = budget
+        self._file = file
         self._rows = rows
         self._chain = chain
         self._max_nodes = (rows or budget.counts[-1]) - 1
         self._floor = 0.0 if rows else FLOOR
         self._watch = Watch([drafter.name for drafter in drafters if not drafter.is_free])
 
-    def settle(self, seq: Seq) -> None:
+    def save(self) -> None:
+        if self._file:
+            self._file.save(self.budget)
+
+    def catch_up(self, seq: Seq) -> None:
         """Flush a sequence, and let its drafters catch up with it.
 
         During prefill that keeps the stream from stalling after its first token. A drafter that is
@@ -52,13 +62,13 @@ class Planner:
         """
         seq.flush()
         for drafter in self.drafters:
-            if seq.cache.taps or not self.budget.ledgers[drafter.name].skipped:
+            if seq.num_queued or not self.budget.ledgers[drafter.name].skipped:
                 drafter.catch_up(seq)
 
     def propose(self, seqs: Sequence[Seq]) -> Plan:
         for seq in seqs:
-            if len(seq.cache.taps) > MAX_QUEUED:
-                self.settle(seq)
+            if seq.num_queued > MAX_QUEUED:
+                self.catch_up(seq)
         plan = Plan(seqs, [self._new_draft(seq) for seq in seqs], [[] for _ in seqs])
         for drafter in self.drafters:
             self._run(drafter, plan)
@@ -81,7 +91,7 @@ class Planner:
 
     def _new_draft(self, seq: Seq) -> Draft:
         calibration = self.budget.calibrations["greedy" if seq.sampler.is_greedy else "sampled"]
-        max_depth = min(seq.writer.remaining - 1, self._max_nodes)
+        max_depth = min(seq.output.remaining - 1, self._max_nodes)
         return Draft(seq.tokens[-1], calibration, max_depth, self._chain, seq.sampler.guide)
 
     def _run(self, drafter: Drafter, plan: Plan) -> None:

@@ -1,15 +1,15 @@
 // SiLU of a depthwise convolution along each node's own path. One thread per channel and node.
 //
-//   x, y [nodes, CHANNELS]    history [TAPS - 1, CHANNELS]    weight [CHANNELS, TAPS]
+//   x, y [nodes, CHANNELS]    history [KERNEL_SIZE - 1, CHANNELS]    weight [CHANNELS, KERNEL_SIZE]
 
 const int channel = int(thread_position_in_grid.x);
 const int node = int(thread_position_in_grid.y);
 
-// The last tap is the node's own. The others climb to the root, and then go back through history.
+// The last at is the node's own. The others climb to the root, and then go back through history.
 float sum = BIASED ? static_cast<float>(bias[channel]) : 0.0f;
 int ancestor = node;
-int recent = TAPS - 1;
-for (int tap = TAPS - 1; tap >= 0; tap--) {
+int recent = KERNEL_SIZE - 1;
+for (int at = KERNEL_SIZE - 1; at >= 0; at--) {
   float value;
   if (ancestor >= 0) {
     value = static_cast<float>(x[ancestor * CHANNELS + channel]);
@@ -18,6 +18,6 @@ for (int tap = TAPS - 1; tap >= 0; tap--) {
     recent--;
     value = static_cast<float>(history[recent * CHANNELS + channel]);
   }
-  sum += value * static_cast<float>(weight[channel * TAPS + tap]);
+  sum += value * static_cast<float>(weight[channel * KERNEL_SIZE + at]);
 }
 y[node * CHANNELS + channel] = static_cast<T>(sum / (1.0f + metal::precise::exp(-sum)));

@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from quickset_engine import Engine, Sampling
-from quickset_engine.measure.benchmark import Contest
+from quickset_engine.measure.benchmark import Benchmark
 
 from .prompts import BenchError, Prompt, filler
 from .runners import Local, Remote, Runner, Task
@@ -32,13 +32,13 @@ class Race:
             raise BenchError(f"{engine.info.name} has no chat template")
         self._engine = engine
         self._rules = rules
-        self._contest = contest = Contest(engine)
-        self._locals = [Local(mode, contest) for mode in contest.modes]
+        self._benchmark = benchmark = Benchmark(engine.model)
+        self._locals = [Local(mode, benchmark) for mode in benchmark.modes]
         self.runners: list[Runner] = [*self._locals, *remotes]
 
     def run(self, prompts: Sequence[Prompt]) -> None:
         rules = self._rules
-        # Each heat is full, and a prompt that comes again begins differently, for others' caches.
+        # Each run is full, and a prompt that comes again begins differently, for others' caches.
         count = len(prompts) * rules.repeats
         tasks = [
             self._task(prompts[index % len(prompts)], index, again=index >= len(prompts))
@@ -48,8 +48,8 @@ class Race:
             short = Task(WARM_UP, self._encode(WARM_UP), tasks[0].sampling, min(rules.tokens, 24))
             for runner in self.runners:
                 runner.warm_up(short)
-            for heat, start in enumerate(range(0, len(tasks), rules.concurrency)):
-                turn = heat % len(self.runners)  # nobody always goes first
+            for run, start in enumerate(range(0, len(tasks), rules.concurrency)):
+                turn = run % len(self.runners)  # nobody always goes first
                 for runner in self.runners[turn:] + self.runners[:turn]:
                     runner.run(tasks[start : start + rules.concurrency])
                     progress.update(rules.concurrency)
@@ -59,15 +59,15 @@ class Race:
         plain, *others = self._locals
         divergences = []
         for runner in others:
-            for index, (ours, theirs) in enumerate(zip(runner.laps, plain.laps, strict=True)):
+            for index, (ours, theirs) in enumerate(zip(runner.results, plain.results, strict=True)):
                 pairs = enumerate(zip(ours.tokens, theirs.tokens, strict=True))
                 if (position := next((i for i, (a, b) in pairs if a != b), None)) is not None:
-                    margin = self._contest.margin(ours.task.request(), ours.tokens[:position])
+                    margin = self._benchmark.margin(ours.task.request(), ours.tokens[:position])
                     where = {"mode": runner.name, "prompt": index, "position": position}
                     divergences.append(where | {"margin": margin})
-        lap = min(plain.laps, key=lambda lap: len(lap.task.tokens))
-        reply = lap.tokens[:AUDITED_TOKENS]
-        difference = self._contest.logit_difference(lap.task.tokens, reply) if others else None
+        result = min(plain.results, key=lambda result: len(result.task.tokens))
+        reply = result.tokens[:AUDITED_TOKENS]
+        difference = self._benchmark.logit_difference(result.task.tokens, reply) if others else None
         return {
             "tokens_equal": not divergences,
             "largest_logit_difference": difference,

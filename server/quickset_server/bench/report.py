@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .runners import Lap, Runner
+from .runners import Result, Runner
 
 Json = dict[str, Any]
 
@@ -34,42 +34,45 @@ COLOURS = "#8a8f98", "#d99a2b", "#2e8b57", "#3b76c4", "#a653b5", "#c9504a"
 
 
 def summarise(runner: Runner, baseline: Runner) -> Json:
-    laps = runner.laps
-    speeds = [lap.tokens_per_s for lap in laps]
-    kinds = dict.fromkeys(lap.task.prompt.kind for lap in laps)
+    results = runner.results
+    speeds = [result.tokens_per_s for result in results]
+    kinds = dict.fromkeys(result.task.prompt.kind for result in results)
     summary = {
         "name": runner.name,
-        "tokens_per_s": _speed(laps),
-        "ratio": _speed(laps) / _speed(baseline.laps),
+        "tokens_per_s": _speed(results),
+        "ratio": _speed(results) / _speed(baseline.results),
         "slowest": min(speeds),
         "fastest": max(speeds),
-        "first_token_s": median(lap.timings.ttft_ms for lap in laps) / 1e3,
+        "first_token_s": median(result.timings.ttft_ms for result in results) / 1e3,
         "total_s": runner.seconds,
-        "throughput": sum(lap.count for lap in laps) / runner.seconds,
-        "kinds": {k: _speed([lap for lap in laps if lap.task.prompt.kind == k]) for k in kinds},
+        "throughput": sum(result.count for result in results) / runner.seconds,
+        "kinds": {
+            k: _speed([result for result in results if result.task.prompt.kind == k]) for k in kinds
+        },
     }
-    if rounds := sum(lap.timings.rounds for lap in laps):
+    if rounds := sum(result.timings.rounds for result in results):
         summary |= {
-            "tokens_per_round": sum(lap.count - 1 for lap in laps) / rounds,
+            "tokens_per_round": sum(result.count - 1 for result in results) / rounds,
             "expected_per_round": runner.expected_tokens / rounds,
-            "rows": sum(lap.timings.mean_rows * lap.timings.rounds for lap in laps) / rounds,
-            "draft_ms": sum(lap.timings.draft_ms for lap in laps) / rounds,
-            "verify_ms": sum(lap.timings.verify_ms for lap in laps) / rounds,
+            "rows": sum(result.timings.mean_rows * result.timings.rounds for result in results)
+            / rounds,
+            "draft_ms": sum(result.timings.draft_ms for result in results) / rounds,
+            "verify_ms": sum(result.timings.verify_ms for result in results) / rounds,
             "peak_gb": runner.peak_bytes / 1e9,
         }
-    return summary | {"replies": [_details(lap) for lap in laps]}
+    return summary | {"replies": [_details(result) for result in results]}
 
 
-def _speed(laps: Sequence[Lap]) -> float:
-    return geometric_mean(lap.tokens_per_s for lap in laps)
+def _speed(results: Sequence[Result]) -> float:
+    return geometric_mean(result.tokens_per_s for result in results)
 
 
-def _details(lap: Lap) -> Json:
-    sizes = {"prompt_tokens": len(lap.task.tokens), "tokens": lap.count}
+def _details(result: Result) -> Json:
+    sizes = {"prompt_tokens": len(result.task.tokens), "tokens": result.count}
     return (
-        {"kind": lap.task.prompt.kind, "tokens_per_s": lap.tokens_per_s}
+        {"kind": result.task.prompt.kind, "tokens_per_s": result.tokens_per_s}
         | sizes
-        | asdict(lap.timings)
+        | asdict(result.timings)
     )
 
 

@@ -11,7 +11,7 @@ import httpx
 
 from quickset_engine import Request, Sampling, Timings
 from quickset_engine.errors import one_line
-from quickset_engine.measure.benchmark import Contest
+from quickset_engine.measure.benchmark import Benchmark
 
 from .prompts import BenchError, Prompt
 
@@ -28,7 +28,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Lap:
+class Result:
     """One reply. Another server's has no `tokens`, and only `ttft_ms` and `decode_ms`."""
 
     task: Task
@@ -44,7 +44,7 @@ class Lap:
 @dataclass
 class Runner:
     name: str
-    laps: list[Lap] = field(default_factory=list, init=False)
+    results: list[Result] = field(default_factory=list, init=False)
     seconds: float = field(default=0.0, init=False)
     expected_tokens: float = field(default=0.0, init=False)
     peak_bytes: int = field(default=0, init=False)
@@ -52,27 +52,29 @@ class Runner:
     def run(self, tasks: Sequence[Task]) -> None:
         """Run the tasks at the same time."""
         start = time.perf_counter()
-        self.laps += self._laps(tasks)
+        self.results += self._results(tasks)
         self.seconds += time.perf_counter() - start
 
     def warm_up(self, task: Task) -> None:
-        self._laps([task])
+        self._results([task])
         self.expected_tokens = 0.0
 
-    def _laps(self, tasks: Sequence[Task]) -> list[Lap]:
+    def _results(self, tasks: Sequence[Task]) -> list[Result]:
         raise NotImplementedError
 
 
 @dataclass
 class Local(Runner):
-    contest: Contest
+    benchmark: Benchmark
 
-    def _laps(self, tasks: Sequence[Task]) -> list[Lap]:
-        heat = self.contest.run(self.name, [task.request() for task in tasks])
-        self.expected_tokens += heat.expected_tokens
-        self.peak_bytes = max(self.peak_bytes, heat.peak_bytes)
-        pairs = zip(tasks, heat.replies, strict=True)
-        return [Lap(task, len(reply.tokens), reply.timings, reply.tokens) for task, reply in pairs]
+    def _results(self, tasks: Sequence[Task]) -> list[Result]:
+        run = self.benchmark.run(self.name, [task.request() for task in tasks])
+        self.expected_tokens += run.expected_tokens
+        self.peak_bytes = max(self.peak_bytes, run.peak_bytes)
+        pairs = zip(tasks, run.replies, strict=True)
+        return [
+            Result(task, len(reply.tokens), reply.timings, reply.tokens) for task, reply in pairs
+        ]
 
 
 class Remote(Runner):
@@ -87,14 +89,14 @@ class Remote(Runner):
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
             raise BenchError(f"--against: cannot list the models: {one_line(error)}") from error
 
-    def _laps(self, tasks: Sequence[Task]) -> list[Lap]:
+    def _results(self, tasks: Sequence[Task]) -> list[Result]:
         try:
             with ThreadPoolExecutor(len(tasks)) as pool:
-                return list(pool.map(self._lap, tasks))
+                return list(pool.map(self._result, tasks))
         except (httpx.HTTPError, ValueError, LookupError) as error:
             raise BenchError(f"{self.name} failed: {one_line(error)}") from error
 
-    def _lap(self, task: Task) -> Lap:
+    def _result(self, task: Task) -> Result:
         body: dict[str, Any] = {
             "model": self._model,
             "messages": task.prompt.messages,
@@ -120,4 +122,4 @@ class Remote(Runner):
         if count < 2 or not first:
             raise ValueError("its stream had no usage, or fewer than two tokens")
         decode_ms = (time.perf_counter() - first) * 1e3
-        return Lap(task, count, Timings(ttft_ms=(first - start) * 1e3, decode_ms=decode_ms))
+        return Result(task, count, Timings(ttft_ms=(first - start) * 1e3, decode_ms=decode_ms))

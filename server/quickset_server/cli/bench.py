@@ -12,7 +12,7 @@ from quickset_engine import Engine, Options
 from quickset_engine.backends import machine
 from quickset_engine.models.catalog import DEFAULT_MODEL
 from quickset_engine.options import default_home
-from quickset_engine.speculation.budget import MAX_ROWS
+from quickset_engine.tree import MAX_ROWS
 
 from ..bench import report
 from ..bench.prompts import BUILT_IN, BenchError, read_prompts

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from quickset_engine.speculation.budget import MAX_ROWS
+from quickset_engine.tree import MAX_ROWS
 
 
 class Kernels(StrEnum):

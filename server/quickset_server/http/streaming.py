@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 from sse_starlette import EventSourceResponse
 from sse_starlette.sse import SendTimeoutError
@@ -12,9 +12,14 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from ..chat.conversation import Json
 from ..config import Config
-from ..runtime.generation import Generation
+
+Json = dict[str, Any]
+
+
+class Work(Protocol):
+    def abandon(self) -> None:
+        """Nobody is listening any more."""
 
 
 def event(payload: Json) -> str:
@@ -23,7 +28,7 @@ def event(payload: Json) -> str:
 
 
 class StreamedReply(EventSourceResponse):
-    def __init__(self, generation: Generation, events: AsyncIterator[Any], config: Config) -> None:
+    def __init__(self, work: Work, events: AsyncIterator[Any], config: Config) -> None:
         super().__init__(
             events,
             ping=config.keep_alive_s,
@@ -31,19 +36,17 @@ class StreamedReply(EventSourceResponse):
             shutdown_grace_period=config.drain_s + 1,
             send_timeout=config.send_timeout_s,
         )
-        self._generation = generation
+        self._work = work
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             with suppress(SendTimeoutError):
                 await super().__call__(scope, receive, send)
         finally:
-            self._generation.abandon()
+            self._work.abandon()
 
 
-async def whole_reply(
-    generation: Generation, body: Coroutine[Any, Any, Json], request: Request
-) -> Response:
+async def whole_reply(work: Work, body: Coroutine[Any, Any, Json], request: Request) -> Response:
     reply = asyncio.create_task(body)
     # The body has been read, so the next message can only be the disconnect.
     disconnect = asyncio.ensure_future(request.receive())
@@ -51,6 +54,6 @@ async def whole_reply(
         await asyncio.wait([reply, disconnect], return_when=asyncio.FIRST_COMPLETED)
         return JSONResponse(reply.result()) if reply.done() else Response(status_code=499)
     finally:
-        generation.abandon()
+        work.abandon()
         reply.cancel()
         disconnect.cancel()

@@ -1,6 +1,5 @@
 """The one thread that owns the engine, and the bounded queue that leads to it."""
 
-import gc
 import logging
 import math
 import threading
@@ -30,6 +29,7 @@ class Worker:
     """
 
     def __init__(self, load: Callable[[], Engine], config: Config) -> None:
+        self.engine: Engine | None = None  # for as long as its thread runs
         self._config = config
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()
         self._unfinished: set[Job] = set()  # whoever takes a job out of here sends its last update
@@ -43,7 +43,7 @@ class Worker:
         self._thread.start()
         if loaded.exception():
             self._thread.join()
-        self._engine = engine = loaded.result()
+        engine = loaded.result()
         self.info = engine.info
         self.tokenizer = engine.tokenizer
         self.vocabulary = engine.vocabulary
@@ -85,14 +85,13 @@ class Worker:
         self._thread.join(timeout=10)
 
     def _occupancy(self) -> tuple[int, int]:
-        running = self._engine.num_running
+        running = self.engine.num_running if self.engine else 0
         return running, max(0, len(self._unfinished) - running)
 
     def _run(self, load: Callable[[], Engine], loaded: Future[Engine]) -> None:
         try:
-            engine = load()
+            self.engine = engine = load()
             self._stats = engine.stats()
-            gc.freeze()  # or each full collection walks all that was loaded, in mid-round
             loaded.set_result(engine)
             self._serve(engine)
         except BaseException as error:
@@ -101,6 +100,7 @@ class Worker:
             else:
                 loaded.set_exception(error)
         finally:
+            self.engine = None
             machine.release_thread()
 
     def _serve(self, engine: Engine) -> None:

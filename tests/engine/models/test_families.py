@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import mlx.core as mx
@@ -14,7 +15,8 @@ from test_tree_pass import Stock, crooked_path, verify
 import tiny
 from helpers import floats, random_tree, run
 from quickset_engine import LoadError, Options, Request
-from quickset_engine.backends import machine
+from quickset_engine.backends import GPU, Backend
+from quickset_engine.loaded import LoadedModel
 from quickset_engine.models import Checkpoint, Segment, load_model
 from quickset_engine.tree import Tree
 from quickset_server.config import Config
@@ -25,11 +27,11 @@ def stock_replies(folder, prompt, count, tie=0.0):
     """Greedy decoding's reply, and those that take the other side where logits are within `tie`."""
     stock = Stock(folder)
 
-    def extend(cache, unread, reply):
+    def extend(cache, uncomputed, reply):
         if len(reply) == count:
             yield reply
             return
-        for token in unread:
+        for token in uncomputed:
             logits = floats(stock.model(mx.array([[token]]), cache=cache)[0, 0])
         for token in np.flatnonzero(logits >= logits.max() - tie).tolist():
             yield from extend(copy.deepcopy(cache), [token], [*reply, token])
@@ -65,9 +67,9 @@ def test_the_server_writes_what_stock_decoding_writes(checkpoint, home, family, 
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss"])
-def test_a_window_wraps_and_its_memory_stays_bounded(checkpoint, ops, family):
+def test_a_window_wraps_and_its_memory_stays_bounded(checkpoint, backend, family):
     rng = np.random.default_rng(0)
-    model, stock = load_model(Checkpoint(checkpoint(family)), ops), Stock(checkpoint(family))
+    model, stock = load_model(Checkpoint(checkpoint(family)), backend), Stock(checkpoint(family))
     cache = model.new_cache()
     while cache.length < 320:
         tree = random_tree(rng, 12) if cache.length % 3 else Tree.chain(range(23))
@@ -79,9 +81,9 @@ def test_a_window_wraps_and_its_memory_stays_bounded(checkpoint, ops, family):
 
 
 @pytest.mark.parametrize("family", [*tiny.RECURRENT, "gemma3_text"])
-def test_parking_with_a_pending_path(checkpoint, ops, family):
+def test_parking_with_a_pending_path(checkpoint, backend, family):
     rng = np.random.default_rng(1)
-    model, stock = load_model(Checkpoint(checkpoint(family)), ops), Stock(checkpoint(family))
+    model, stock = load_model(Checkpoint(checkpoint(family)), backend), Stock(checkpoint(family))
     cache = model.new_cache()
     for park in "flush", "fork", "flush", "fork", None:
         tree = random_tree(rng, 9)
@@ -98,11 +100,11 @@ def test_parking_with_a_pending_path(checkpoint, ops, family):
 
 
 @pytest.mark.parametrize("family", tiny.RECURRENT)
-def test_stock_prefill_hands_its_state_to_the_trees(checkpoint, ops, family):
+def test_stock_prefill_hands_its_state_to_the_trees(checkpoint, backend, family):
     """As on a GPU."""
     rng = np.random.default_rng(2)
-    model, stock = load_model(Checkpoint(checkpoint(family)), ops), Stock(checkpoint(family))
-    model.uses_stock_prefill = True
+    backend = replace(backend, traits=replace(backend.traits, prefill_records=False))
+    model, stock = load_model(Checkpoint(checkpoint(family)), backend), Stock(checkpoint(family))
     cache = model.new_cache()
     for tree in Tree.chain(range(9)), Tree.chain([7]), random_tree(rng, 8), Tree.chain(range(5)):
         (logits,) = model.forward([Segment(cache, tree, len(tree), is_prefill=tree.is_chain)])
@@ -111,11 +113,10 @@ def test_stock_prefill_hands_its_state_to_the_trees(checkpoint, ops, family):
         stock.commit(path)
 
 
-def test_experts_change_the_allowed_counts(checkpoint, make_engine, monkeypatch):
-    row_counts = machine.row_counts
-    monkeypatch.setattr(machine, "row_counts", lambda _, experts: row_counts(False, experts))
-    assert 3 not in make_engine(checkpoint("qwen3_5"))._planner.budget.counts
-    assert 3 in make_engine(checkpoint("qwen3_5_moe"))._planner.budget.counts
+def test_experts_change_the_allowed_counts(checkpoint):
+    gpu = Backend(traits=GPU)
+    assert 7 not in LoadedModel(checkpoint("qwen3_5"), Options(), gpu).row_counts
+    assert 7 in LoadedModel(checkpoint("qwen3_5_moe"), Options(), gpu).row_counts
 
 
 GRANITE = {"logits_scaling": 2.0, "attention_multiplier": 0.3, "embedding_multiplier": 2.0}

@@ -45,9 +45,9 @@ def crooked_path(rng, tree):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_rows_match_stock_decoding_over_several_commits(checkpoint, ops, family):
+def test_rows_match_stock_decoding_over_several_commits(checkpoint, backend, family):
     rng = np.random.default_rng(1)
-    model, stock = load_model(Checkpoint(checkpoint(family)), ops), Stock(checkpoint(family))
+    model, stock = load_model(Checkpoint(checkpoint(family)), backend), Stock(checkpoint(family))
     cache = model.new_cache()
     trees = [Tree.chain(range(11)), *(random_tree(rng, rows) for rows in (9, 1, 16, 5, 12, 7))]
     for tree in trees:
@@ -58,9 +58,9 @@ def test_rows_match_stock_decoding_over_several_commits(checkpoint, ops, family)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_a_tree_can_grow_over_several_passes(checkpoint, ops, family):
+def test_a_tree_can_grow_over_several_passes(checkpoint, backend, family):
     rng = np.random.default_rng(2)
-    model, stock = load_model(Checkpoint(checkpoint(family)), ops), Stock(checkpoint(family))
+    model, stock = load_model(Checkpoint(checkpoint(family)), backend), Stock(checkpoint(family))
     cache = model.new_cache()
     for _ in range(3):
         tree, logits = random_tree(rng, 12), []
@@ -73,9 +73,9 @@ def test_a_tree_can_grow_over_several_passes(checkpoint, ops, family):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_segments_of_one_pass_keep_to_their_own_caches(checkpoint, ops, family):
+def test_segments_of_one_pass_keep_to_their_own_caches(checkpoint, backend, family):
     rng = np.random.default_rng(3)
-    model = load_model(Checkpoint(checkpoint(family)), ops)
+    model = load_model(Checkpoint(checkpoint(family)), backend)
     together, alone = ([model.new_cache() for _ in range(3)] for _ in range(2))
     for _ in range(3):
         trees = [random_tree(rng, 6), Tree.chain(rng.integers(256, size=9).tolist())]
@@ -115,20 +115,20 @@ def assert_bit_identical(model, rng, prompt_length):
     ("dtype", "bits"), [("bfloat16", 0), ("float16", 0), ("float32", 0), ("bfloat16", 4)]
 )
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_logits_are_bit_identical_on_the_cpu_kernels(checkpoint, best_ops, family, dtype, bits):
-    model = load_model(Checkpoint(checkpoint(family, dtype=dtype, bits=bits)), best_ops)
+def test_logits_are_bit_identical_on_the_cpu_kernels(checkpoint, best_backend, family, dtype, bits):
+    model = load_model(Checkpoint(checkpoint(family, dtype=dtype, bits=bits)), best_backend)
     assert_bit_identical(model, np.random.default_rng(4), prompt_length=270)
 
 
 @pytest.mark.cpu_kernels
-def test_logits_are_bit_identical_on_a_real_model(best_ops):
-    assert_bit_identical(load_model(Checkpoint(SMALL), best_ops), np.random.default_rng(5), 70)
+def test_logits_are_bit_identical_on_a_real_model(best_backend):
+    assert_bit_identical(load_model(Checkpoint(SMALL), best_backend), np.random.default_rng(5), 70)
 
 
-def test_a_real_model_agrees_with_stock_mlx_lm(best_ops):
+def test_a_real_model_agrees_with_stock_mlx_lm(best_backend):
     real = Checkpoint(SMALL)
     tokens = real.tokenizer.encode("The capital of France is Paris, and that of Italy is")
-    model, stock = load_model(real, best_ops), Stock(real.folder).model
+    model, stock = load_model(real, best_backend), Stock(real.folder).model
     stock.set_dtype(mx.float32)
     ours, exact = verify(model, model.new_cache(), Tree.chain(tokens)), stock(mx.array([tokens]))[0]
     assert real.tokenizer.decode([ours[-1].argmax()]) == " Rome"
@@ -136,8 +136,8 @@ def test_a_real_model_agrees_with_stock_mlx_lm(best_ops):
     assert distance.mean() < 0.08  # what bfloat16 costs
 
 
-def test_a_round_does_not_copy_the_history(checkpoint, ops):
-    model = load_model(Checkpoint(checkpoint()), ops)
+def test_a_round_does_not_copy_the_history(checkpoint, backend):
+    model = load_model(Checkpoint(checkpoint()), backend)
     cache, rng = model.new_cache(), np.random.default_rng(6)
 
     def addresses():

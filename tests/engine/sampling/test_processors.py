@@ -12,7 +12,8 @@ import tiny
 from helpers import Script, floats, random_tree, run, spell
 from quickset_engine import Request, RequestError, Sampling, grammar
 from quickset_engine.models import Segment
-from quickset_engine.sampling.sampler import Sampler, recommended
+from quickset_engine.sampling.sampler import Sampler
+from quickset_engine.sampling.settings import recommended
 from quickset_engine.speculation.budget.calibration import Calibration
 from quickset_engine.speculation.builder import Draft, Guess
 from quickset_engine.speculation.prediction import Prediction
@@ -27,13 +28,13 @@ def engine(checkpoint, make_engine):
     return make_engine(checkpoint(), drafter="lookup", rows=16)
 
 
-def test_each_row_is_penalised_for_its_own_path(best_ops):
+def test_each_row_is_penalised_for_its_own_path(best_backend):
     rng, prompt, reply = np.random.default_rng(0), [1, 2, 2, 30], [3, 3, 2]
     tree, logits = random_tree(rng, 12, vocab=6), rng.standard_normal((12, 10), np.float32)
     penalties = {"presence_penalty": 0.3, "frequency_penalty": 0.7, "repetition_penalty": 1.5}
     sampler = Sampler(Sampling(logit_bias={4: -2, 9: 5}, **penalties), prompt=prompt)
     sampler.advance(reply)
-    scores = floats(sampler.scores(best_ops, mx.array(logits), tree.depths, tree.paths))
+    scores = floats(sampler.scores(best_backend, mx.array(logits), tree.depths, tree.paths))
     for row in range(12):
         written = reply + [tree.tokens[r] for r in tree.path(row)[1:]]
         for token, logit in enumerate(logits[row]):
@@ -103,8 +104,10 @@ def test_logprobs_are_the_models_own(engine):
     assert [entry.token for entry in entries] == tokens[1:]
     assert updates[-1].timings.tokens_per_round > 1.2
 
-    segment = Segment(engine._target.new_cache(), Tree.chain(tokens), len(tokens), is_prefill=True)
-    (logits,) = engine._target.forward([segment])
+    segment = Segment(
+        engine.model.target.new_cache(), Tree.chain(tokens), len(tokens), is_prefill=True
+    )
+    (logits,) = engine.model.target.forward([segment])
     table = floats(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
     for entry, row in zip(entries, table, strict=False):
         assert entry.logprob == pytest.approx(row[entry.token], abs=1e-3)

@@ -32,9 +32,11 @@ def assert_drawn_from(draws, probabilities):
     assert chi_square < used.sum() + 5 * np.sqrt(2 * used.sum())
 
 
-def draw(ops, sampling, logits, positions, choice=0):
+def draw(backend, sampling, logits, positions, choice=0):
     rows = mx.broadcast_to(mx.array(logits), (len(positions), len(logits)))
-    return np.array(ops.top(Sampler(sampling, choice).scores(ops, rows, positions), 1)[0])[:, 0]
+    return np.array(backend.top(Sampler(sampling, choice).scores(backend, rows, positions), 1)[0])[
+        :, 0
+    ]
 
 
 @pytest.mark.parametrize(
@@ -52,16 +54,18 @@ def draw(ops, sampling, logits, positions, choice=0):
     ],
     ids=str,
 )
-def test_draws_follow_the_filtered_softmax(ops, filters):
+def test_draws_follow_the_filtered_softmax(backend, filters):
     logits = np.random.default_rng(0).normal(0, 1.5, 53).astype(np.float32)
     sampling = Sampling(seed=3, **filters)
-    assert_drawn_from(draw(ops, sampling, logits, range(20_000)), distribution(logits, sampling))
+    assert_drawn_from(
+        draw(backend, sampling, logits, range(20_000)), distribution(logits, sampling)
+    )
 
 
 def test_speculated_tokens_follow_the_targets_distribution(checkpoint, make_engine):
     """The second token of a reply comes from a tree, often by accepting a guess."""
     engine = make_engine(checkpoint(), drafter=checkpoint(noise=0.3), rows=4)
-    model, prompt, filters = engine._target, [7, 8, 9], {"temperature": 1.0, "top_k": 4}
+    model, prompt, filters = engine.model.target, [7, 8, 9], {"temperature": 1.0, "top_k": 4}
 
     def after(tokens):
         (logits,) = model.forward([Segment(model.new_cache(), Tree.chain(tokens), 1)])
@@ -76,22 +80,22 @@ def test_speculated_tokens_follow_the_targets_distribution(checkpoint, make_engi
     assert_drawn_from([tokens[1] for tokens in draws], second)
 
 
-def test_noise_depends_on_seed_choice_position_and_token_alone(ops):
+def test_noise_depends_on_seed_choice_position_and_token_alone(backend):
     flat, seeded = np.zeros(500, np.float32), Sampling(temperature=1, seed=3)
-    draws = draw(ops, seeded, flat, range(20))
-    assert (draw(ops, seeded, flat, [7, 3, 7]) == draws[[7, 3, 7]]).all()
+    draws = draw(backend, seeded, flat, range(20))
+    assert (draw(backend, seeded, flat, [7, 3, 7]) == draws[[7, 3, 7]]).all()
     padded = np.concatenate([flat, np.full(12, -np.inf, np.float32)])
-    assert (draw(ops, seeded, padded, range(20)) == draws).all()
-    assert (draw(ops, seeded, flat, range(20), choice=1) != draws).any()
-    assert (draw(ops, Sampling(temperature=1, seed=4), flat, range(20)) != draws).any()
-    unseeded = [draw(ops, Sampling(temperature=1), flat, range(20)) for _ in range(2)]
+    assert (draw(backend, seeded, padded, range(20)) == draws).all()
+    assert (draw(backend, seeded, flat, range(20), choice=1) != draws).any()
+    assert (draw(backend, Sampling(temperature=1, seed=4), flat, range(20)) != draws).any()
+    unseeded = [draw(backend, Sampling(temperature=1), flat, range(20)) for _ in range(2)]
     assert (unseeded[0] != unseeded[1]).any()
 
 
-def test_top_k_of_one_is_greedy_even_in_a_tie(ops):
+def test_top_k_of_one_is_greedy_even_in_a_tie(backend):
     logits = np.array([0, 3, 1, 3, 3], np.float32)
     for sampling in Sampling(), Sampling(temperature=1, top_k=1), Sampling(temperature=1e-300):
-        assert set(draw(ops, sampling, logits, range(50))) == {1}
+        assert set(draw(backend, sampling, logits, range(50))) == {1}
 
 
 @pytest.mark.parametrize(

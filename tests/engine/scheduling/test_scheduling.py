@@ -32,7 +32,7 @@ def cold(checkpoint, make_engine):
     def reply(family, request):
         if family not in engines:
             engines[family] = make_engine(checkpoint(family), drafter="none")
-        engines[family]._scheduler.prefixes.clear()
+        engines[family].scheduler.prefixes.clear()
         return [token for update in engines[family].generate(request) for token in update.tokens]
 
     return reply
@@ -41,7 +41,7 @@ def cold(checkpoint, make_engine):
 @pytest.fixture
 def ask(checkpoint, make_engine, cold, family):
     engine = make_engine(checkpoint(family), drafter=checkpoint(family), rows=5, chain=True)
-    del engine._planner.drafters[0]  # lookup
+    del engine.planner.drafters[0]  # lookup
 
     def warm(prompt):
         request = Request(prompt, max_tokens=11, ignore_eos=True)
@@ -124,10 +124,10 @@ def test_one_pass_serves_the_batch_and_rows_go_to_the_best_guesses(checkpoint, m
         for (_, (root,)), q in zip(asks, (0.2, 0.9, 0.3), strict=True):
             root.offer("fake", lambda q=q: [Guess(1, q, lambda: [Guess(2, 0.9)])])
 
-    engine._planner.drafters[0].step = guess
-    engine._planner.budget.choose_rows = lambda scores, anchors, spent: 6
-    forward = engine._target.forward
-    engine._target.forward = lambda s: passes.append([len(x.tree) for x in s]) or forward(s)
+    engine.planner.drafters[0].step = guess
+    engine.planner.budget.choose_rows = lambda scores, anchors, spent: 6
+    forward = engine.model.target.forward
+    engine.model.target.forward = lambda s: passes.append([len(x.tree) for x in s]) or forward(s)
     engine.step()
     assert passes == [[1, 3, 2]]
 
@@ -135,7 +135,7 @@ def test_one_pass_serves_the_batch_and_rows_go_to_the_best_guesses(checkpoint, m
 def squeezed(make_engine, model, tokens, **options):
     """An engine whose memory holds the caches of one sequence of so many tokens."""
     gc.collect()  # or it might happen while the weights are being measured
-    memory = make_engine(model, memory=1 << 28, **options)._parts.memory
+    memory = make_engine(model, memory=1 << 28, **options).model.memory
     gc.collect()
     fixed = memory.limit - memory.for_caches - memory.limit // 32
     return make_engine(model, memory=(fixed + memory.needed(tokens)) * 32 // 31, **options)
@@ -195,7 +195,7 @@ def test_random_interleavings(checkpoint, make_engine, cold, seed, family):
     rng = np.random.default_rng(seed)
     drafter = checkpoint(family, noise=0.03)
     engine = squeezed(make_engine, checkpoint(family), 2040, drafter=drafter, rows=5, max_batch=3)
-    scheduler, memory, seqs = engine._scheduler, engine._parts.memory, []
+    scheduler, memory, seqs = engine.scheduler, engine.model.memory, []
     room = memory.for_caches = 3 * memory.needed(500)
     for _ in range(260):
         action = rng.choice(

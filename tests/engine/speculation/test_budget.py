@@ -6,8 +6,8 @@ import pytest
 
 from helpers import run
 from quickset_engine import Engine, Options, Sampling
-from quickset_engine.backends import machine
-from quickset_engine.speculation.budget import Budget, BudgetFile, Costs, survey
+from quickset_engine.backends import GPU, Traits
+from quickset_engine.speculation.budget import Budget, BudgetFile, Costs, measure_costs
 from quickset_engine.speculation.budget.calibration import Curve, logit, sigmoid
 from quickset_engine.speculation.budget.rule import expected_tokens, merits
 
@@ -20,7 +20,7 @@ def true_ms(rows):
 
 
 def new_budget(cost=true_ms, counts=ANY):
-    return Budget(counts, Costs(survey(cost, counts)))
+    return Budget(counts, Costs(measure_costs(cost, counts)))
 
 
 def play(budget, rounds, cost, seed=0, scores=SCORES):
@@ -63,10 +63,10 @@ def test_gain_is_the_anchors_plus_the_best_nodes():
 
 
 def test_counts_come_from_the_back_end():
-    tiles = machine.row_counts(cpu=False, experts=False)
+    tiles = GPU.row_counts(has_experts=False)
     assert tuple(tiles) == (1, 8, 16, 32)
-    assert 3 in machine.row_counts(cpu=True, experts=False)
-    assert 3 in machine.row_counts(cpu=False, experts=True)
+    assert 3 in Traits().row_counts(has_experts=False)
+    assert 3 in GPU.row_counts(has_experts=True)
     assert set(play(new_budget(counts=tiles), 100, true_ms)) <= {8, 16}
 
 
@@ -101,7 +101,7 @@ def test_the_budget_recovers_from_a_burst_of_slow_rounds():
 
 
 def test_stale_counts_are_measured_again():
-    """The first survey ran while something made all larger trees look dear."""
+    """The first measure_costs ran while something made all larger trees look dear."""
     budget = new_budget(lambda rows: true_ms(rows) * (1 if rows <= 2 else 3))
     chosen = play(budget, 600, true_ms)
     assert chosen[0] == 2
@@ -138,14 +138,14 @@ def test_a_drafter_stops_when_a_step_would_not_pay():
 
 def test_a_skipped_drafter_does_no_work(checkpoint, make_engine):
     engine = make_engine(checkpoint(), drafter=checkpoint(seed=5))
-    model, passes = engine._planner.drafters[1]._model, []
+    model, passes = engine.planner.drafters[1]._model, []
     forward = model.forward
     model.forward = lambda segments: passes.append(1) or forward(segments)
     sampling = Sampling(temperature=0.5, seed=1)
     *_, last = run(engine, [1, 2, 3], sampling=sampling, max_tokens=400, ignore_eos=True)
     assert 0 < len(passes) < last.timings.rounds / 4
-    assert engine._planner.budget.calibrations["sampled"].curves
-    assert not engine._planner.budget.calibrations["greedy"].curves
+    assert engine.planner.budget.calibrations["sampled"].curves
+    assert not engine.planner.budget.calibrations["greedy"].curves
 
 
 @pytest.mark.parametrize(("a", "b"), [(-1.0, 0.6), (0.8, 1.4), (-4.0, 0.1)])

@@ -7,7 +7,7 @@ import pytest
 import tiny
 from helpers import SMALL, run
 from quickset_engine import Request, Sampling
-from quickset_engine.speculation.budget import MAX_ROWS
+from quickset_engine.tree import MAX_ROWS
 
 SAMPLINGS = [
     Sampling(),
@@ -51,14 +51,14 @@ def test_trees_of_every_size_agree(checkpoint, make_engine):
 def test_a_model_that_drafts_for_itself_is_always_right(checkpoint, make_engine):
     """Equal text cannot show a fault in the drafter's cache or noise. Full acceptance does."""
     engine = make_engine(checkpoint(), drafter=checkpoint(), rows=5, chain=True)
-    del engine._planner.drafters[0]  # lookup
+    del engine.planner.drafters[0]  # lookup
     assert [last.timings.rounds for *_, last in replies(engine, tokens=41)] == [8, 8, 8]
 
 
 def test_the_drafter_takes_the_accepted_path(checkpoint, make_engine):
     """After crooked paths and skipped rounds, it guesses as one that read the text afresh."""
     engine = make_engine(checkpoint(), drafter=checkpoint(noise=0.2), rows=16)
-    planner = engine._planner
+    planner = engine.planner
     lookup, drafter = planner.drafters
     seq = engine.submit(Request(PROMPT, max_tokens=400, ignore_eos=True))
     for step in range(60):

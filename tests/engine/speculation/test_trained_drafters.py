@@ -4,6 +4,7 @@ import functools
 import io
 import logging
 import os
+from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
@@ -15,12 +16,11 @@ from drafting import BLOCKS, DRAFTERS, FIXTURES, expected, guesses, stored, writ
 from helpers import floats, run
 from quickset_engine import LoadError, Request, Sampling
 from quickset_engine.models import Checkpoint, Segment, catalog, load_model
-from quickset_engine.speculation.budget import MAX_ROWS
 from quickset_engine.speculation.builder import Node
 from quickset_engine.speculation.drafters import MAX_QUEUED, Ask
 from quickset_engine.speculation.drafters.trained.config import BlockConfig, Reach
 from quickset_engine.speculation.drafters.trained.lattice import LEAST
-from quickset_engine.tree import Tree
+from quickset_engine.tree import MAX_ROWS, Tree
 
 TEXT, PROMPT = expected("dflash")["text"], expected("dflash")["prompt"]
 STATES = ["dflash", "dflash2", "dspark-deepspec", "lilicorr-nvfp4", "mtp"]  # each kind of context
@@ -42,8 +42,8 @@ def load(make_engine, target_of):
     def make(name, folder=None, dtype=mx.float32, **options):
         options = {"drafter": folder or str(FIXTURES / name), "rows": 8} | options
         engine = make_engine(target_of(name, dtype), **options)
-        del engine._planner.drafters[0]  # lookup
-        return engine, engine._planner.drafters[0]
+        del engine.planner.drafters[0]  # lookup
+        return engine, engine.planner.drafters[0]
 
     return make
 
@@ -63,7 +63,7 @@ def accept(engine, seq, tokens):
         parents += [len(rows) - 1] * 2
         rows += [token ^ 1, token]
     seq.commit()
-    engine._target.forward([Segment(seq.cache, Tree(tuple(rows), tuple(parents)), 1)])
+    engine.model.target.forward([Segment(seq.cache, Tree(tuple(rows), tuple(parents)), 1)])
     seq.pend_path = list(range(0, len(rows), 2))
     seq.tokens += tokens
 
@@ -92,9 +92,9 @@ def assert_as_reference(engine, drafter, name, tolerance=2e-4):
 def fresh_guesses(engine, drafter, seq):
     """What the drafter guesses for the same tokens if they are read in one go."""
     cold = engine.submit(Request(seq.tokens[:-1], sampling=seq.request.sampling))
-    engine._scheduler.waiting.remove(cold)
+    engine.scheduler.waiting.remove(cold)
     chain = Tree.chain(cold.tokens)
-    engine._target.forward([Segment(cold.cache, chain, 0, is_prefill=True)])
+    engine.model.target.forward([Segment(cold.cache, chain, 0, is_prefill=True)])
     cold.pend_path, cold.tokens = list(range(len(chain))), list(seq.tokens)
     return guesses(drafter, cold)[()]
 
@@ -112,8 +112,8 @@ def test_guesses_are_the_reference_implementations(load, name, kernels):
 @pytest.mark.parametrize("name", ["dflash", "dflash2"])
 def test_chains_are_those_of_zlabs_own_loop(load, name):
     engine, _ = load(name, rows=5, chain=True)
-    forward, chains = engine._target.forward, []
-    engine._target.forward = lambda s: chains.append(list(s[0].tree.tokens)) or forward(s)
+    forward, chains = engine.model.target.forward, []
+    engine.model.target.forward = lambda s: chains.append(list(s[0].tree.tokens)) or forward(s)
     *_, last = run(engine, PROMPT, max_tokens=56, ignore_eos=True)
     theirs = expected(name)["chains"]
     assert chains[1 : 1 + len(theirs)] == theirs
@@ -121,17 +121,21 @@ def test_chains_are_those_of_zlabs_own_loop(load, name):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5", "nemotron_h"])
-def test_taps_are_the_hidden_states_of_the_accepted_path(checkpoint, best_ops, family):
-    model = load_model(Checkpoint(checkpoint(family)), best_ops)
-    model.tap([model.num_layers, 1, -1, model.num_layers - 1])
+def test_taps_are_the_hidden_states_of_the_accepted_path(checkpoint, best_backend, family):
+    model = load_model(Checkpoint(checkpoint(family)), best_backend)
     crooked, straight = model.new_cache(), model.new_cache()
+    for cache in crooked, straight:
+        taps = [model.num_layers, 1, -1, model.num_layers - 1]
+        cache.subscribers = [SimpleNamespace(taps=taps, queued=[])]
     tree = Tree((5, 6, 7, 8, 9), (-1, 0, 0, 1, 2))
     segments = [Segment(crooked, tree, 1), Segment(straight, Tree.chain([5, 7, 9]), 3)]
     _, logits = model.forward(segments)
     crooked.commit([0, 2, 4])
     straight.commit([0, 1, 2])
-    np.testing.assert_allclose(floats(*crooked.taps), floats(*straight.taps), atol=1e-4)
-    normed, _, embedded, last = mx.split(*crooked.taps, 4, axis=-1)
+    np.testing.assert_allclose(
+        floats(*crooked.subscribers[0].queued), floats(*straight.subscribers[0].queued), atol=1e-4
+    )
+    normed, _, embedded, last = mx.split(*crooked.subscribers[0].queued, 4, axis=-1)
     np.testing.assert_allclose(floats(model.head(normed)), floats(logits), atol=1e-4)
     np.testing.assert_array_equal(floats(embedded), floats(model.embed(mx.array([5, 7, 9]))))
     assert not mx.allclose(last, normed, atol=0.1)
@@ -150,14 +154,14 @@ def test_the_reply_is_that_of_plain_decoding(make_engine, target_of, name):
 @pytest.mark.parametrize("name", STATES)
 def test_the_context_survives_chunks_and_skipped_rounds(load, name):
     engine, drafter = load(name)
-    engine._parts.memory._chunk = 24
+    engine.model.memory._chunk = 24
     seq = start(engine, TEXT * 3)
     assert_as_fresh(engine, drafter, seq)
     for rounds, drafters in (4, [drafter]), (3, []), (2, [drafter]), (MAX_ROWS + 6, []):
-        engine._planner.drafters = drafters
+        engine.planner.drafters = drafters
         for _ in range(rounds):
             engine.step()
-        engine._planner.drafters = [drafter]
+        engine.planner.drafters = [drafter]
         assert_as_fresh(engine, drafter, seq)
 
 
@@ -181,7 +185,7 @@ def test_a_resumed_sequence_guesses_as_a_cold_one(load, name):
 
 @pytest.mark.parametrize("name", ["dflash2", "mtp"])
 def test_every_length_that_a_context_offers_is_right(load, name):
-    """Through many marks, some of them close together, and windows that slide past them."""
+    """Through many snapshots, some of them close together, and windows that slide past them."""
     engine, drafter = load(name)
     rng, seq = np.random.default_rng(0), start(engine, PROMPT)
     context, taps = drafter.new_state(), mx.random.normal((999, 64), key=mx.random.key(0))
@@ -189,13 +193,13 @@ def test_every_length_that_a_context_offers_is_right(load, name):
 
     def read(context, end):
         seq.drafting[name], seq.tokens = context, tokens[: end + 1]
-        seq.cache.taps = [taps[context.length : end, : context.unread.shape[1]]]
+        context.queued = [taps[context.length : end, : context.uncomputed.shape[1]]]
         seq.pend_path = []
         drafter.catch_up(seq)
         return context
 
     while context.length < 700:
-        read(context, context.length + int(rng.choice([3, 9, 140]))).mark()
+        read(context, context.length + int(rng.choice([3, 9, 140]))).snapshot()
         if rng.random() < 0.3:
             context = context.fork(context.resumable(context.length - 2))
     read(context, context.length + 40)
@@ -211,13 +215,13 @@ def test_every_length_that_a_context_offers_is_right(load, name):
 
 
 @pytest.mark.parametrize("name", STATES)
-def test_a_preempted_sequence_may_resume_with_nothing_left_to_read(load, name):
+def test_a_preempted_sequence_may_resume_with_nothing_left_to_prefill(load, name):
     engine, drafter = load(name)
     seq = start(engine, TEXT)
     engine.step()
-    engine._planner.settle(seq)
+    engine.planner.catch_up(seq)
     before = guesses(drafter, seq)[()]
-    seq.resume(seq.as_prefix(), seq.num_read)
+    seq.resume(seq.as_prefix(), seq.num_computed)
     assert guesses(drafter, seq)[()] == pytest.approx(before, abs=1e-5)
 
 
@@ -228,9 +232,9 @@ def test_a_batch_guesses_as_its_members_do_alone(load, name):
     seqs = [start(engine, TEXT[:7]), start(engine, TEXT[9:], sampling=warm), start(engine, PROMPT)]
     for seq in seqs:
         seq.commit()
-    plan = engine._planner.propose(seqs)
+    plan = engine.planner.propose(seqs)
     for seq, tree in zip(seqs, plan.trees, strict=True):
-        assert engine._planner.propose([seq]).trees == [tree]
+        assert engine.planner.propose([seq]).trees == [tree]
         assert len(tree) == 8
         assert_as_fresh(engine, drafter, seq)
 
@@ -267,14 +271,14 @@ def test_a_round_waits_for_the_device_twice(load, name, monkeypatch):
 
 def test_mtp_follows_another_sources_guesses_in_one_step(make_engine, target_of):
     engine = make_engine(target_of("mtp"), drafter=str(FIXTURES / "mtp"), rows=8)
-    _, drafter = engine._planner.drafters
+    _, drafter = engine.planner.drafters
     seq = start(engine, PROMPT * 3)
     seq.tokens[-1] = PROMPT[0]
-    node = engine._planner.propose([seq]).drafts[0].root
+    node = engine.planner.propose([seq]).drafts[0].root
     alone = start(engine, PROMPT * 3)
     alone.tokens[-1] = PROMPT[0]
-    engine._planner.drafters, engine._planner._max_nodes = [drafter], 1
-    parent = engine._planner.propose([alone]).drafts[0].root
+    engine.planner.drafters, engine.planner._max_nodes = [drafter], 1
+    parent = engine.planner.propose([alone]).drafts[0].root
     for token in PROMPT[1:3]:
         node, parent = node.children[token], Node(token, parent)
         drafter.step([Ask(alone, [parent])])
@@ -290,7 +294,9 @@ def test_the_first_guess_is_drawn_with_the_targets_noise(load, name):
     agreed = 0
     for seed in range(12):
         seq = start(engine, PROMPT, sampling=Sampling(temperature=1e3, seed=seed))
-        flat = seq.sampler.scores(engine._ops, mx.zeros((1, tiny.VOCAB)), [len(seq.tokens)])[0]
+        flat = seq.sampler.scores(
+            engine.model.backend, mx.zeros((1, tiny.VOCAB)), [len(seq.tokens)]
+        )[0]
         seq.sampler.is_greedy = True
         candidates = list(guesses(drafter, seq)[()])
         seq.sampler.is_greedy = False
@@ -305,7 +311,7 @@ def test_memory_is_bounded_by_the_window(load):
     seq = start(engine, TEXT * 12)
     for _ in range(MAX_QUEUED + 20):
         engine.step()
-        assert len(seq.cache.taps) <= MAX_QUEUED
+        assert seq.num_queued <= MAX_QUEUED
     assert seq.drafting["dflash2"].nbytes < seq.cache.nbytes / 4
     assert seq.drafting["dflash2"].nbytes <= drafter.footprint(10**6, 192)
     assert drafter.footprint(10**6, 192) == drafter.footprint(100, 192)
@@ -356,7 +362,7 @@ def test_quantised_drafters_share_a_quantised_targets_tables(make_engine, tmp_pa
         folder = write(tmp_path / f"drafter{index}", stored(name)[0], drafter)
         # The CPU kernels would round the activations too.
         engine = make_engine(str(model), drafter=folder, rows=8, kernels="reference")
-        found.append(guesses(engine._planner.drafters[1], start(engine, PROMPT))[()])
+        found.append(guesses(engine.planner.drafters[1], start(engine, PROMPT))[()])
     assert found[0] == pytest.approx(found[1], abs=1e-3)
 
 
@@ -381,7 +387,7 @@ def test_auto_uses_the_targets_own_mtp_head(make_engine, target_of, tmp_path):
     assert make_engine(str(tmp_path), rows=8).info.drafter == "lookup"
     write(tmp_path, config | {"mtp_num_hidden_layers": 1}, tensors | stored("mtp")[1])
     engine = make_engine(str(tmp_path), rows=8)
-    assert_as_reference(engine, engine._planner.drafters[1], "mtp")
+    assert_as_reference(engine, engine.planner.drafters[1], "mtp")
 
 
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
@@ -467,7 +473,7 @@ def test_auto_falls_back_to_lookup_with_a_warning(make_engine, tmp_path, monkeyp
     engine = make_engine(write_target(tmp_path / "tiny-1b-4bit", "qwen3"), rows=4)
     assert engine.info.drafter == "lookup"
     assert "lookup alone" in caplog.text and "norm.weight" in caplog.text
-    assert not start(engine, PROMPT).cache.taps
+    assert not start(engine, PROMPT).cache.subscribers
 
 
 def test_auto_does_without_a_drafter_that_memory_cannot_hold(

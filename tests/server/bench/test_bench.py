@@ -23,7 +23,7 @@ def prompts(tmp_path):
     return file
 
 
-def test_a_race_against_another_server(checkpoint, home, best_ops, prompts, tmp_path):
+def test_a_race_against_another_server(checkpoint, home, best_backend, prompts, tmp_path):
     config = Config(model=checkpoint(), engine=Options(home=home, drafter="none"))
     with server_thread(config, scripted=False) as other:
         flags = {"model": checkpoint(), "drafter": checkpoint(noise=0.05), "home": home, "rows": 6}
@@ -51,26 +51,26 @@ def test_a_race_against_another_server(checkpoint, home, best_ops, prompts, tmp_
 
 def test_no_mode_finds_anothers_prefix(checkpoint, make_engine, prompts, monkeypatch):
     engine, read = make_engine(checkpoint(), rows=4), []
-    race, forward = Race(engine, Rules(2, 0, 0, 1, 1), []), engine._target.forward
+    race, forward = Race(engine, Rules(2, 0, 0, 1, 1), []), engine.model.target.forward
 
     def counting(segments):
         read.extend(len(segment.tree) for segment in segments if segment.is_prefill)
         return forward(segments)
 
-    monkeypatch.setattr(engine._target, "forward", counting)
+    monkeypatch.setattr(engine.model.target, "forward", counting)
     race.run(read_prompts(prompts))
     assert read[3:] == [34] * 3 + [24] * 3
 
 
 def test_the_audit_finds_a_pass_that_depends_on_its_rows(checkpoint, make_engine, prompts, capsys):
     engine = make_engine(checkpoint(), drafter=checkpoint(), rows=4)
-    forward = engine._target.forward
+    forward = engine.model.target.forward
 
     def faulty(segments):
         (logits,) = forward(segments)
         return [logits.at[:, 7].add(50) if logits.shape[0] > 1 else logits]
 
-    engine._target.forward = faulty
+    engine.model.target.forward = faulty
     race = Race(engine, Rules(8, 0, 0, 1, 1), [])
     race.run(read_prompts(prompts))
     audit = race.audit()

@@ -92,7 +92,7 @@ def test_without_a_compiler_the_server_warns_and_serves(checkpoint, tmp_path):
         assert server.openai.models.list().data[0].max_model_len == 99
 
 
-def test_the_real_model_end_to_end(home, best_ops, tmp_path):
+def test_the_real_model_end_to_end(home, best_backend, tmp_path):
     text = "The night ferry to the northern islands leaves from Pier 4 at half past nine."
     messages = [{"role": "user", "content": f"Repeat this sentence exactly: {text}"}]
     with server_process(tmp_path / "log", home, "--model", SMALL) as server:
@@ -117,7 +117,7 @@ def test_the_real_model_end_to_end(home, best_ops, tmp_path):
         assert list((home / "budgets").glob("*.json"))
 
 
-def test_the_wheel_serves_outside_the_checkout(home, best_ops, checkpoint, tmp_path):
+def test_the_wheel_serves_outside_the_checkout(home, best_backend, checkpoint, tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
     (wheel,) = tmp_path.glob("quickset-*-py3-none-any.whl")
@@ -126,6 +126,6 @@ def test_the_wheel_serves_outside_the_checkout(home, best_ops, checkpoint, tmp_p
     where = "import quickset_cpu as c, quickset_metal as m; print(c.__file__, m.__file__)"
     assert subprocess.check_output([sys.executable, "-c", where], env=env).count(b"/site/") == 2
     with server_process(tmp_path / "log", home, "--model", checkpoint(), env=env) as server:
-        assert server.http.get("/health").json()["kernels"] == best_ops.backend
+        assert server.http.get("/health").json()["kernels"] == best_backend.name
         assert server.http.get("/").is_success and server.http.get("/page/chat.js").is_success
         assert server.chat(max_tokens=3, seed=1).usage.completion_tokens == 3

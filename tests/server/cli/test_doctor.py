@@ -11,6 +11,8 @@ from typer.testing import CliRunner
 from quickset_engine.backends import checks
 from quickset_engine.cache.kv import KeyValues
 from quickset_engine.measure import diagnostics
+from quickset_engine.models import loading
+from quickset_engine.models.tree_model import TreeModel
 from quickset_server.cli import app
 from servers import QUICKSET
 
@@ -31,12 +33,12 @@ def failures(report):
     return re.findall(r"(?m)^  FAILED (.*)", report)
 
 
-def test_the_whole_report(home, checkpoint, best_ops):
+def test_the_whole_report(home, checkpoint, best_backend):
     command = [*QUICKSET, "doctor", "--home", home, "--model", checkpoint("qwen3_5")]
     done = subprocess.run(command, capture_output=True, text=True, timeout=400, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     report = done.stdout
-    for fact in "chip: ", "memory: ", f"mlx {version('mlx')}", best_ops.backend, "family: qwen3_5":
+    for fact in "chip: ", "memory: ", f"mlx {version('mlx')}", best_backend.name, "family: qwen3_5":
         assert fact in report
     for op in "attention", "convolve", "recur", "fold":
         assert re.search(rf"{op} \(.*\): ok\n +\d+ rows?\b.* ms, reference +[\d.]+ ms", report)
@@ -88,6 +90,10 @@ def test_trees_that_change_the_reply_are_found(doctor, checkpoint, monkeypatch):
         self.past, self._rows = self.past + path.length, []
 
     monkeypatch.setattr(KeyValues, "commit", commit_the_first_rows)
+    _, report = doctor("--kernels", "reference", "--model", checkpoint())
+    assert "off plain decoding's" in failures(report)[0]
+
+    monkeypatch.setattr(loading, "_with_trees", lambda module, ops, _: TreeModel(module, ops))
     code, report = doctor("--kernels", "reference", "--model", checkpoint())
     logits, *replies = failures(report)
     assert code == 1

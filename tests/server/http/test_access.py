@@ -14,7 +14,7 @@ KEY = {"authorization": "Bearer sesame"}
 
 
 @pytest.fixture(scope="module")
-def server(checkpoint, home, best_ops, tmp_path_factory):
+def server(checkpoint, home, best_backend, tmp_path_factory):
     flags = "--model", checkpoint(), "--allow-host", "Proxy.example", "--memory", "300MB"
     env = {"QUICKSET_API_KEY": "sesame", "QUICKSET_ALLOW_ORIGIN": "https://chat.example/ app://."}
     with server_process(tmp_path_factory.mktemp("log") / "log", home, *flags, env=env) as client:

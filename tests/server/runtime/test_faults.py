@@ -87,7 +87,7 @@ def test_a_disconnect_cancels_within_a_round(start, phase, stream):
 
 def test_a_slow_reader_stalls_nobody_and_is_dropped(start):
     with start(send_timeout_s=0.5) as server:
-        server.worker._engine.tokenizer._tokenizer.decode = lambda ids, **_: "y" * 20_000 * len(ids)
+        server.worker.engine.tokenizer._tokenizer.decode = lambda ids, **_: "y" * 20_000 * len(ids)
         with connect(server, receive_buffer=4096, stream=True, max_tokens=2000):
             wait_until(lambda: server.metric("generation_tokens_total") > 0)
             assert server.chat(max_tokens=3).usage.completion_tokens == 3
@@ -111,7 +111,7 @@ def test_a_failure_ends_only_the_request_that_it_touched(start):
         gate = Gate(server)
         innocent = pool.submit(server.chat, max_tokens=300)
         wait_until(lambda: gate.entered)
-        target = server.worker._engine._target
+        target = server.worker.engine.model.target
         forward = target.forward
 
         def out_of_memory(segments):
@@ -159,7 +159,7 @@ def test_what_outlasts_the_drain_gets_an_error(start):
             list(stream)
 
 
-def test_the_start_after_kill_9_is_clean(checkpoint, home, best_ops, tmp_path):
+def test_the_start_after_kill_9_is_clean(checkpoint, home, best_backend, tmp_path):
     (tmp_path / "kernels").symlink_to(home / "kernels")
     with server_process(tmp_path / "first", tmp_path, "--model", checkpoint()) as server:
         expected = server.chat(max_tokens=20, seed=1).choices[0].message.content

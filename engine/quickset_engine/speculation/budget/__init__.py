@@ -1,7 +1,7 @@
 """How big a tree should be: calibration gives the gain, measurement the cost, one rule the size."""
 
 from .budget import Budget
-from .costs import MAX_ROWS, Costs, survey
+from .costs import Costs, measure_costs
 from .store import BudgetFile
 
-__all__ = ["MAX_ROWS", "Budget", "BudgetFile", "Costs", "survey"]
+__all__ = ["Budget", "BudgetFile", "Costs", "measure_costs"]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-MAX_ROWS = 64
+from ...tree import MAX_ROWS
 
 # Standard deviations of log cost: at the start, gained per round, and of one measurement.
 BASE_DOUBT, BASE_DRIFT = 0.3, 0.02
@@ -62,7 +62,7 @@ class Costs:
         return [0.0, *np.exp(log_ms).tolist()]
 
 
-def survey(time_pass: Callable[[int], float], counts: Sequence[int]) -> dict[int, float]:
+def measure_costs(time_pass: Callable[[int], float], counts: Sequence[int]) -> dict[int, float]:
     """Time a few of the allowed counts, in a few seconds at most."""
     measured = {1: time_pass(1)}
     spent = measured[1]

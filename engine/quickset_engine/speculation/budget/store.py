@@ -12,9 +12,10 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from ...errors import one_line
+from ...tree import MAX_ROWS
 from .budget import Budget
 from .calibration import Calibration, Curve
-from .costs import MAX_ROWS, Costs
+from .costs import Costs
 from .ledger import Ledger
 
 log = logging.getLogger(__name__)

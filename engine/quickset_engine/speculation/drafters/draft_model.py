@@ -6,19 +6,20 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from ...backends import Ops
-from ...models import Cache, Model, Segment
+from ...backends import Backend
+from ...cache import Cache
+from ...models import Model, Segment
 from ...seq import Seq
 from ...tree import Tree
 from ..builder import Guess, Node
 from .interface import Ask
 
 CANDIDATES = 4  # per node
-BACKLOG = 16  # unread tokens that a round's first step takes in along the way
+BACKLOG = 16  # uncomputed tokens that a round's first step takes in along the way
 CHUNK = 256
 
 
-class Context:
+class DraftState:
     """The draft model's view of one sequence: its history, and the tree that it has read so far."""
 
     def __init__(self, cache: Cache) -> None:
@@ -30,23 +31,23 @@ class Context:
     def nbytes(self) -> int:
         return self.cache.nbytes
 
-    def mark(self) -> None:
-        self.cache.mark()
+    def snapshot(self) -> None:
+        self.cache.snapshot()
 
     def resumable(self, limit: int) -> int:
         return limit  # it reads again whatever it cannot go back to
 
-    def fork(self, length: int) -> "Context":
-        return Context(self.cache.fork(self.cache.resumable(length)))
+    def fork(self, length: int) -> "DraftState":
+        return DraftState(self.cache.fork(self.cache.resumable(length)))
 
     def commit(self, tokens: Sequence[int]) -> None:
-        """Keep the rows that came true. The anchor stays unread, since its logits are needed."""
+        """Keep the rows that came true. The anchor runs again, since its logits are needed."""
         if self.tree:
             self.cache.commit(self.tree.follow(tokens[self.cache.length + 1 : -1]))
             self.tree, self.rows = Tree((), ()), {}
 
     def grow(self, tokens: Sequence[int], nodes: Sequence[Node]) -> Tree:
-        """Add `nodes` to the tree. The root comes with any unread tokens that lead up to it."""
+        """Add `nodes` to the tree. The root comes with any uncomputed tokens that lead up to it."""
         if not self.tree:
             self.tree = Tree.chain(tokens[self.cache.length : -1])
             self.rows = {None: len(self.tree) - 1}
@@ -63,25 +64,27 @@ class ModelDrafter:
     breadth = 6
     is_free = False
 
-    def __init__(self, model: Model, ops: Ops, vocab: int) -> None:
+    def __init__(self, model: Model, backend: Backend, vocab: int) -> None:
         """`vocab` is how many token ids both models have: either may pad its own beyond that."""
         self._model = model
-        self._ops = ops
+        self._backend = backend
         self._vocab = vocab
         self.rewinds = model.rewinds
 
-    def new_state(self) -> Context:
-        return Context(self._model.new_cache())
+    def new_state(self) -> DraftState:
+        return DraftState(self._model.new_cache())
 
     def footprint(self, tokens: int, rows: int) -> int:
         return self._model.footprint(tokens, rows)
 
     def catch_up(self, seq: Seq) -> None:
-        context: Context = seq.drafting[self.name]
-        context.commit(seq.tokens)
-        cache = context.cache
-        while seq.num_read - cache.length > BACKLOG:
-            chunk = Tree.chain(seq.tokens[cache.length : min(cache.length + CHUNK, seq.num_read)])
+        state: DraftState = seq.drafting[self.name]
+        state.commit(seq.tokens)
+        cache = state.cache
+        while seq.num_computed - cache.length > BACKLOG:
+            chunk = Tree.chain(
+                seq.tokens[cache.length : min(cache.length + CHUNK, seq.num_computed)]
+            )
             self._model.forward([Segment(cache, self._known(chunk), outputs=0, is_prefill=True)])
             cache.commit(range(len(chunk)))
             cache.flush()
@@ -89,16 +92,16 @@ class ModelDrafter:
     def step(self, asks: Sequence[Ask]) -> None:
         segments = []
         for seq, nodes in asks:
-            context: Context = seq.drafting[self.name]
-            tree = self._known(context.grow(seq.tokens, nodes))
-            segments.append(Segment(context.cache, tree, outputs=len(nodes)))
+            state: DraftState = seq.drafting[self.name]
+            tree = self._known(state.grow(seq.tokens, nodes))
+            segments.append(Segment(state.cache, tree, outputs=len(nodes)))
         tables = []
         for (seq, nodes), logits in zip(asks, self._model.forward(segments), strict=True):
             # With the target's own noise, a draft model that agrees with it draws the same token.
             positions = [len(seq.tokens) + node.depth for node in nodes]
             paths = [node.path for node in nodes] if seq.sampler.needs_paths else ()
-            scores = seq.sampler.scores(self._ops, logits[:, : self._vocab], positions, paths)
-            tables.append(self._ops.top(scores, CANDIDATES))
+            scores = seq.sampler.scores(self._backend, logits[:, : self._vocab], positions, paths)
+            tables.append(self._backend.top(scores, CANDIDATES))
         mx.eval(tables)
         for ask, table in zip(asks, tables, strict=True):
             ids, qs = (cast(list[list[Any]], column.tolist()) for column in table)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from ...models import Resumable
+from ...cache import Resumable
 from ...seq import Seq
 from ..builder import Node
 
@@ -18,15 +18,16 @@ class Ask(NamedTuple):
 class Drafter(Protocol):
     """A source of guesses.
 
-    It keeps its state in `seq.drafting[name]` and finds the committed path in `seq.tokens`, or in
-    `seq.cache.taps`, whenever it is next used. So a drafter that the budget skips does no work.
+    It keeps its state in `seq.drafting[name]` and finds the committed path in `seq.tokens`
+    whenever it is next used. So a drafter that the budget skips does no work. A state that is a
+    `Subscriber` also finds the target's hidden states queued.
     """
 
     name: str
     # How many nodes a step may be asked about. With 0, one step at the root offers all depths.
     breadth: int
     is_free: bool  # too cheap to be worth a decision
-    rewinds: bool  # whether its states can go back to any length without marks
+    rewinds: bool  # whether its states can go back to any length without snapshots
 
     def new_state(self) -> Resumable: ...
 

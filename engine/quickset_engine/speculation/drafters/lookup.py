@@ -29,7 +29,7 @@ class Index:
     def nbytes(self) -> int:
         return self._size * BYTES_PER_TOKEN
 
-    def mark(self) -> None:
+    def snapshot(self) -> None:
         pass
 
     def resumable(self, limit: int) -> int:

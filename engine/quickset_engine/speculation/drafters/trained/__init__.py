@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import mlx.core as mx
 
-from ....backends import Ops
+from ....backends import Backend
 from ....errors import LoadError
 from ....models import Checkpoint, Model
 from ....models.tree_model import EMBEDDING, TreeModel
@@ -27,7 +27,9 @@ def has_mtp_head(checkpoint: Checkpoint) -> bool:
         return bool(mtp.embedded_head(read_tensors(checkpoint.folder)))
 
 
-def load_trained(draft: Checkpoint, target: Checkpoint, model: Model, ops: Ops) -> Drafter | None:
+def load_trained(
+    draft: Checkpoint, target: Checkpoint, model: Model, backend: Backend
+) -> Drafter | None:
     """None if `draft` is an ordinary model."""
     with draft.reading("config.json"):
         config = BlockConfig.read(draft.config) if Settings(draft.config).taps else None
@@ -37,13 +39,11 @@ def load_trained(draft: Checkpoint, target: Checkpoint, model: Model, ops: Ops) 
     _require_fit(draft, target, model, config)
     with draft.reading("weights"):
         tensors = read_tensors(draft.folder)
-        drafter = (
-            BlockDrafter(config, tensors, model, ops)
+        return (
+            BlockDrafter(config, tensors, model, backend)
             if config
-            else mtp.MtpDrafter(draft.text_config, mtp.arrange(tensors), model, ops)
+            else mtp.MtpDrafter(draft.text_config, mtp.arrange(tensors), model, backend)
         )
-    model.tap(drafter.taps)  # last, so that a refusal leaves the target as it was
-    return drafter
 
 
 def _is_mtp(draft: Checkpoint, target: Checkpoint) -> bool:

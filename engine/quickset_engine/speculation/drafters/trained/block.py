@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 import mlx.nn as nn
 
-from ....backends import Ops
+from ....backends import Backend
 from ....models.tree_model import TreeModel
 from ....sampling.sampler import Sampler
 from ..interface import Ask
@@ -14,7 +14,7 @@ from . import weights
 from .backbone import Backbone
 from .block_pass import BlockPass
 from .config import BlockConfig
-from .context import Context, TappingDrafter
+from .context import TappedContext, TappingDrafter
 from .heads import Block, Independent, Markov, Selector
 from .lattice import Lattice
 from .lilicorr import Reranker
@@ -60,16 +60,16 @@ class BlockDrafter(TappingDrafter):
     breadth = 0
 
     def __init__(
-        self, config: BlockConfig, published: Tensors, target: TreeModel, ops: Ops
+        self, config: BlockConfig, published: Tensors, target: TreeModel, backend: Backend
     ) -> None:
         self.name, self.taps = config.kind, config.taps
-        self._config, self._target, self._ops = config, target, ops
+        self._config, self._target, self._backend = config, target, backend
         self._target_dtype = target.embed(mx.array([0])).dtype
         # They were trained in bfloat16, whose range float16 lacks.
         self._dtype = mx.bfloat16 if self._target_dtype == mx.float16 else self._target_dtype
         self._module, tensors = build(config, published)
         published.clear()
-        weights.install(self._module, tensors, self._dtype, ops)
+        weights.install(self._module, tensors, self._dtype, backend)
         if "d2t" in self._module:
             tokens = self._tokens_of(mx.arange(config.draft_vocab))
             if tokens.min() < 0 or tokens.max() >= config.vocab:
@@ -87,28 +87,28 @@ class BlockDrafter(TappingDrafter):
         for (_, (root,)), lattice in zip(asks, lattices, strict=True):
             root.offer(self.name, lattice.offer())
 
-    def _read(self, context: Context, tokens: Sequence[int], count: int) -> None:
-        (rows,) = self._module.contexts([context.unread[:count]])
-        current = BlockPass([context.cache], [count], 0, self._ops)
+    def _compute(self, context: TappedContext, tokens: Sequence[int], count: int) -> None:
+        (rows,) = self._module.contexts([context.uncomputed[:count]])
+        current = BlockPass([context.cache], [count], 0, self._backend)
         for layer in self._module.layers:
             layer.self_attn.store(rows, current)
 
     def _lattices(
-        self, contexts: list[Context], anchors: list[int], samplers: Sequence[Sampler | None]
+        self, contexts: list[TappedContext], anchors: list[int], samplers: Sequence[Sampler | None]
     ) -> list[Lattice]:
         """One pass for all sequences. A shorter block would change every slot, so none is cut."""
         config, settings = self._config, self._config.settings
         masks = [settings.get("mask_token_id")] * (config.block_size - 1)
         blocks = mx.array([[anchor, *masks] for anchor in anchors])
         for context in contexts:
-            context.num_read = len(context.unread)
-        caches, counts = [c.cache for c in contexts], [c.num_read for c in contexts]
-        current = BlockPass(caches, counts, config.block_size, self._ops)
-        rows = self._module.contexts([context.unread for context in contexts])
+            context.num_computed = len(context.uncomputed)
+        caches, counts = [c.cache for c in contexts], [c.num_computed for c in contexts]
+        current = BlockPass(caches, counts, config.block_size, self._backend)
+        rows = self._module.contexts([context.uncomputed for context in contexts])
         x = self._embed(blocks) * settings.get("input_embedding_scale", default=1)
         hidden = self._module(x, rows, current)[:, -config.depths :]
         logits = self._logits(hidden)
-        tools = self._ops, self._embed, self._tokens_of
+        tools = self._backend, self._embed, self._tokens_of
         perturbs = map(self._perturb, samplers, contexts)
         return [
             self._module.head(Block(blocks[i, :1], hidden[i], logits[i], rows[i], *tools, perturb))
@@ -135,10 +135,12 @@ class BlockDrafter(TappingDrafter):
         return (ids + self._module.d2t[ids]).astype(mx.int32) if "d2t" in self._module else ids
 
     def _perturb(
-        self, sampler: Sampler | None, context: Context
+        self, sampler: Sampler | None, context: TappedContext
     ) -> Callable[[mx.array, list[int]], mx.array] | None:
         """The noise goes by the target's ids, so it does not fit a reduced vocabulary."""
         if not sampler or sampler.is_greedy or "d2t" in self._module:
             return None
         first = context.length + 1
-        return lambda logits, depths: sampler.scores(self._ops, logits, [first + d for d in depths])
+        return lambda logits, depths: sampler.scores(
+            self._backend, logits, [first + d for d in depths]
+        )

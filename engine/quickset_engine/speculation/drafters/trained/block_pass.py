@@ -6,7 +6,7 @@ from typing import cast
 
 import mlx.core as mx
 
-from ....backends import Layout, Ops, on_cpu
+from ....backends import Backend, Layout
 from ....cache.kv import KeyValues
 from ....cache.tree_cache import TreeCache
 from ....models.seam import Positions
@@ -20,13 +20,13 @@ class BlockPass:
     """
 
     def __init__(
-        self, caches: Sequence[TreeCache], counts: Sequence[int], size: int, ops: Ops
+        self, caches: Sequence[TreeCache], counts: Sequence[int], size: int, backend: Backend
     ) -> None:
-        self._caches, self._counts, self._size, self._ops = caches, counts, size, ops
+        self._caches, self._counts, self._size, self._backend = caches, counts, size, backend
         self._layout = Layout(Tree.chain([0] * size))
         positions, self._starts = [], [0, *accumulate(count + size for count in counts)]
         for cache, count in zip(caches, counts, strict=True):
-            cache.rows = count + size
+            cache.hold(count + size)
             positions.append(range(cache.length, cache.length + cache.rows))
         self.key_positions = Positions(mx.array([p for rows in positions for p in rows]))
         asking = [p for rows in positions for p in rows[len(rows) - size :]]
@@ -58,7 +58,7 @@ class BlockPass:
 
     def _causal(self, q: mx.array, store: KeyValues, past: int, sinks: mx.array | None) -> mx.array:
         scale = q.shape[-1] ** -0.5
-        return self._ops.attention(
+        return self._backend.attention(
             q, *store.buffers, self._layout, past, scale, store.window, sinks
         )
 
@@ -68,11 +68,11 @@ class BlockPass:
         """Each row sees the whole block, and the context that lies within its own window."""
         scale, end = q.shape[-1] ** -0.5, past + self._size
         window = store.window or end
-        if on_cpu() and end <= window:
+        if self._backend.traits.rows_as_heads and end <= window:
             # All rows see what the last one sees, so they can pose as more heads of that row.
             sinks = None if sinks is None else mx.repeat(sinks, self._size)
             heads, last = q.reshape(1, -1, 1, q.shape[-1]), Layout(Tree.chain([0]))
-            out = self._ops.attention(heads, *store.buffers, last, end - 1, scale, None, sinks)
+            out = self._backend.attention(heads, *store.buffers, last, end - 1, scale, None, sinks)
             return out.reshape(q.shape)
         first = max(0, past + 1 - window)
         keys, values = (buffer[:, :, first:end] for buffer in store.buffers)

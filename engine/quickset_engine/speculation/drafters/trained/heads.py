@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import mlx.nn as nn
 
-from ....backends import Ops
+from ....backends import Backend
 from .config import BlockConfig
 from .lattice import NO_ROW, WIDTH, Lattice
 
@@ -21,7 +21,7 @@ class Block:
     hidden: mx.array  # [depths, width]
     logits: mx.array  # [depths, draft vocabulary]
     context: mx.array  # the newest rows, [rows, width]
-    ops: Ops
+    backend: Backend
     embed: Callable[[mx.array], mx.array]
     tokens_of: Callable[[mx.array], mx.array]  # from ids in the draft vocabulary
     # Adds the noise with which the target will draw at these rows' depths. None if it adds none.
@@ -29,7 +29,9 @@ class Block:
 
     def top(self, logits: mx.array, depths: list[int], count: int) -> tuple[mx.array, mx.array]:
         """Each row's most likely draws and their probabilities."""
-        ids, probs = self.ops.top(self.perturb(logits, depths) if self.perturb else logits, count)
+        ids, probs = self.backend.top(
+            self.perturb(logits, depths) if self.perturb else logits, count
+        )
         return self.tokens_of(ids), probs
 
     def lattice(self, tokens: mx.array, scores: mx.array) -> Lattice:
@@ -67,7 +69,7 @@ class Selector(nn.Module):
         self.successor_codebook = nn.Embedding(config.vocab, rank)
 
     def __call__(self, block: Block) -> Lattice:
-        tokens, _ = block.ops.top(block.logits, self.count)
+        tokens, _ = block.backend.top(block.logits, self.count)
         parents = mx.concatenate([mx.broadcast_to(block.anchor, (1, self.count)), tokens[:-1]])
         before = self.predecessor_codebook(parents) * self.hidden_projection(block.hidden)[:, None]
         after = self.successor_codebook(tokens)

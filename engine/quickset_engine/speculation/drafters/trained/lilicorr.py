@@ -67,7 +67,7 @@ class Reranker(nn.Module):
         self.anchor_out_head = nn.Linear(width, factor)
 
     def __call__(self, block: Block) -> Lattice:
-        tokens, probs = block.ops.top(block.logits, self.count)
+        tokens, probs = block.backend.top(block.logits, self.count)
         x, bias = self._nodes(block, tokens, probs), self._bias(len(tokens))
         for layer in self.layers:
             x = layer(x, bias)

@@ -10,7 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import qwen3_5
 
-from ....backends import Ops
+from ....backends import Backend
 from ....models import Segment
 from ....models.passes import Pass
 from ....models.tree_model import TreeModel
@@ -19,7 +19,7 @@ from ...builder import Guess, Node
 from ..interface import Ask
 from . import weights
 from .config import Json
-from .context import Context, TappingDrafter
+from .context import TappedContext, TappingDrafter
 from .lattice import WIDTH, hopeful
 from .weights import Tensors
 
@@ -86,22 +86,24 @@ def _stack_experts(tensors: Tensors) -> Tensors:
 class MtpDrafter(TappingDrafter):
     """Row t of the context pairs the target's hidden state t with token t + 1.
 
-    So the root's row is the last unread one. A guess's row takes its parent's output instead.
+    So the root's row is the last uncomputed one. A guess's row takes its parent's output instead.
     """
 
     name = "mtp"
     breadth = 4
 
-    def __init__(self, text_config: Json, tensors: Tensors, target: TreeModel, ops: Ops) -> None:
+    def __init__(
+        self, text_config: Json, tensors: Tensors, target: TreeModel, backend: Backend
+    ) -> None:
         self.taps = (target.num_layers,)
-        self._target, self._ops = target, ops
+        self._target, self._backend = target, backend
         self._module = Head(text_config)
-        weights.install(self._module, tensors, dtype := target.embed(mx.array([0])).dtype, ops)
+        weights.install(self._module, tensors, dtype := target.embed(mx.array([0])).dtype, backend)
         windows = [None] * len(self._module.layers)
         super().__init__(windows, text_config["hidden_size"], dtype, needs_newest=True)
 
     def step(self, asks: Sequence[Ask]) -> None:
-        contexts: list[Context] = [seq.drafting[self.name] for seq, _ in asks]
+        contexts: list[TappedContext] = [seq.drafting[self.name] for seq, _ in asks]
         # Another source's guesses come in runs. Their tokens are known, so no level needs a wait.
         while work := [w for w in map(self._next_level, asks, contexts) if w]:
             segments, inputs, levels = zip(*work, strict=True)
@@ -115,16 +117,16 @@ class MtpDrafter(TappingDrafter):
             own, logits = logits[: len(nodes)], logits[len(nodes) :]
             positions = [len(seq.tokens) + node.depth for node in nodes]
             paths = [node.path for node in nodes] if seq.sampler.needs_paths else ()
-            scores = seq.sampler.scores(self._ops, own, positions, paths)
-            tables.append(self._ops.top(scores, WIDTH))
+            scores = seq.sampler.scores(self._backend, own, positions, paths)
+            tables.append(self._backend.top(scores, WIDTH))
         mx.eval(tables)
         for ask, table in zip(asks, tables, strict=True):
             for node, *row in zip(ask.nodes, *(cast(Any, t.tolist()) for t in table), strict=True):
                 node.offer(self.name, partial(_guesses, *row))
 
     def _next_level(
-        self, ask: Ask, context: Context
-    ) -> tuple[Segment, mx.array, tuple[Context, list[Node]]] | None:
+        self, ask: Ask, context: TappedContext
+    ) -> tuple[Segment, mx.array, tuple[TappedContext, list[Node]]] | None:
         """The nodes whose parents have run, with their segment and their hidden inputs."""
         grown = context.grown
         ready = [n for n in ask.nodes if n not in grown and (not n.parent or n.parent in grown)]
@@ -136,16 +138,16 @@ class MtpDrafter(TappingDrafter):
             (*trunk.tokens, *(token for token, _ in guesses)),
             (*trunk.parents, *(row for _, (row, _) in guesses)),
         )
-        context.num_read = len(trunk)
-        inputs = [y for _, (_, y) in guesses[-len(ready) :]] or [context.unread]
+        context.num_computed = len(trunk)
+        inputs = [y for _, (_, y) in guesses[-len(ready) :]] or [context.uncomputed]
         return Segment(context.cache, tree, len(ready)), mx.concatenate(inputs), (context, ready)
 
-    def _read(self, context: Context, tokens: Sequence[int], count: int) -> None:
+    def _compute(self, context: TappedContext, tokens: Sequence[int], count: int) -> None:
         following = Tree.chain(tokens[context.cache.length + 1 :][:count])
-        self._run([Segment(context.cache, following, outputs=0)], [context.unread[:count]])
+        self._run([Segment(context.cache, following, outputs=0)], [context.uncomputed[:count]])
 
     def _run(self, segments: Sequence[Segment], inputs: Sequence[mx.array]) -> list[mx.array]:
-        current = Pass(segments, self._ops)
+        current = Pass(segments, self._backend)
         hidden = mx.concatenate(list(inputs))[None]
         return current.finish(self._module(self._target.embed(current.tokens), hidden, current))
 

@@ -10,7 +10,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.utils import infer_quant_config
 
-from ....backends import Ops
+from ....backends import Backend
 from ....models import seam
 from ....models.passes import attend
 
@@ -36,14 +36,14 @@ def renamed(tensors: Tensors, rules: Mapping[str, str]) -> Tensors:
     return tensors
 
 
-def install(module: seam.Module, tensors: Tensors, dtype: mx.Dtype, ops: Ops) -> None:
+def install(module: seam.Module, tensors: Tensors, dtype: mx.Dtype, backend: Backend) -> None:
     """Give `module` its weights and Quickset's ops. This empties `tensors`, to free them early."""
     factors = fit(module, tensors)
     module.load_weights(list(tensors.items()))
     tensors.clear()
     module.set_dtype(dtype)
     module.eval()
-    seam.install_ops(module, ops, attend)
+    seam.install_ops(module, backend, attend)
     for path, layer in module.named_modules():
         if path in factors:
             seam.wrap(layer, "__call__", lambda call, x, by=factors[path]: call(x) * by)
