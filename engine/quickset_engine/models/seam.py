@@ -4,6 +4,7 @@ Nothing in mlx or mlx-lm is patched. Each module of a loaded model gets a privat
 `__call__` is the very same code, looking up a few names (`mx.fast.rope`, `swiglu`, ...) in ours.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType, SimpleNamespace
@@ -79,6 +80,11 @@ def install_ops(model: Module, backend: Backend, attend: Callable[..., mx.array]
         "swiglu": (activations.swiglu, backend.swiglu),
         "scaled_dot_product_attention": (base.scaled_dot_product_attention, attend),
     }
+    for module in model.modules():
+        # An activation is often a default argument in mlx-lm, and so one object for all models.
+        for name, child in module.items():
+            if isinstance(child, nn.Module) and not child:
+                module[name] = copy.copy(child)
     swapped = set()
     for module in model.modules():
         if _wants_matrix(module, backend):
@@ -99,9 +105,9 @@ def install_ops(model: Module, backend: Backend, attend: Callable[..., mx.array]
 
 
 def _with_globals(function: FunctionType, scope: dict[str, Any]) -> FunctionType:
-    copy = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+    twin = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
 
 
 def _use_matrix(module: Module, backend: Backend) -> None:

@@ -10,7 +10,7 @@ from quickset_engine.models.passes import attend
 
 ALL = {"matrix", "rope", "rms_norm", "swiglu", "scaled_dot_product_attention"}
 WITHOUT = {"nemotron_h": {"rope"}}
-WITHOUT |= {family: {"swiglu"} for family in ("gemma3_text", "gpt_oss", "qwen3_moe")}
+WITHOUT |= {family: {"swiglu"} for family in ("gemma3_text", "gpt_oss")}
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -18,6 +18,12 @@ def test_the_ops_that_are_swapped_in(checkpoint, best_backend, family):
     swapped = seam.install_ops(Checkpoint(checkpoint(family)).lazy_model(), best_backend, attend)
     unpacked = set() if best_backend.traits.packs_weights else {"matrix"}
     assert swapped == ALL - WITHOUT.get(family, set()) - unpacked
+
+
+def test_no_model_gets_the_ops_of_another(checkpoint, best_backend):
+    folder = Checkpoint(checkpoint("qwen3_moe"))
+    seam.install_ops(folder.lazy_model(), best_backend, attend)
+    assert all(type(m) is seam.stock_class(m) for m in folder.lazy_model().modules())
 
 
 @pytest.mark.cpu_kernels
