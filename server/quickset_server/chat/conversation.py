@@ -39,6 +39,7 @@ class Chat:
     effort_is_binding: bool = True  # a model that does not think then refuses it
     template_options: Mapping[str, Any] = field(default_factory=dict)
     prediction: str = ""
+    continues: bool = False  # the reply goes on from the last message, which is the assistant's
 
     def __post_init__(self) -> None:
         names = {tool.name for tool in self.tools}
