@@ -1,35 +1,30 @@
-"""Finds a model on disk or on the Hugging Face Hub, and reads it with mlx-lm."""
+"""Reads a model's folder with mlx-lm."""
 
 import logging
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 from mlx_lm import utils
 
 from ..errors import LoadError, one_line
-from .catalog import repository
+from . import metadata
+from .locating import WEIGHTS, locate
 
 log = logging.getLogger(__name__)
 
-FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
 GROUP_SIZE = 64
-CONTEXT_KEYS = "max_position_embeddings", "n_positions", "max_seq_len", "seq_length"
-DEFAULT_CONTEXT = 32768  # for configs that state none
 
 
 class Checkpoint:
     """A folder with a config, weights and a tokenizer. Code in it is never run."""
 
     def __init__(self, name: str) -> None:
-        self.name = name = name if Path(name).is_dir() else repository(name)
-        self.folder = _locate(name)
-        if not (self.folder / "config.json").is_file():
-            raise LoadError(f"{name} is not a model: it has no config.json")
+        self.name, self.folder = locate(name)
         with self.reading("config.json"):
             self.config: dict[str, Any] = utils.load_config(self.folder)
             self.text_config: dict[str, Any] = self.config.get("text_config") or self.config
@@ -37,7 +32,7 @@ class Checkpoint:
 
     @property
     def context(self) -> int:
-        return int(next(filter(None, map(self.text_config.get, CONTEXT_KEYS)), DEFAULT_CONTEXT))
+        return metadata.context(self.config)
 
     @property
     def vocab(self) -> int:
@@ -47,13 +42,14 @@ class Checkpoint:
     @property
     def bits(self) -> int | None:
         """Per weight, if they are quantised or will be."""
-        stored = self.config.get("quantization") or self.config.get("quantization_config")
+        config = self.text_config | self.config
+        stored = config.get("quantization") or config.get("quantization_config")
         return stored.get("bits", 4) if stored else self._quantize_to
 
     @property
     def weight_bytes(self) -> int:
         """At least so many, once loaded."""
-        stored = sum(path.stat().st_size for path in self.folder.glob("model*.safetensors"))
+        stored = sum(path.stat().st_size for path in self.folder.glob(WEIGHTS))
         return stored * self._quantize_to // 32 if self._quantize_to else stored
 
     def quantize(self, bits: int) -> None:
@@ -65,12 +61,14 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Any:
-        with self.reading("tokenizer"):
+        with self.reading("tokenizer"), _plain_path(self.folder) as folder:
             options = {"trust_remote_code": False}
-            return utils.load_tokenizer(self.folder, options, self.config.get("eos_token_id"))
+            return utils.load_tokenizer(folder, options, metadata.eos_tokens(folder))
 
     def lazy_model(self) -> Any:
-        model, config = utils.load_model(self.folder, lazy=True)
+        with _plain_path(self.folder) as folder:
+            rope = metadata.rope_settings(self.config)
+            model, config = utils.load_model(folder, lazy=True, model_config=rope)
         if self._quantize_to:
             log.info("Quantising %s to %d bits", self.name, self._quantize_to)
             with redirect_stdout(None):
@@ -87,24 +85,12 @@ class Checkpoint:
             raise LoadError(f"cannot load the {what} of {self.name}: {one_line(error)}") from error
 
 
-def _locate(name: str) -> Path:
-    path = Path(name).expanduser()
-    if name and path.is_dir():
-        return path
-    if name.startswith(("/", ".", "~")) or path.exists():
-        raise LoadError(f"{name} is not a folder")
-    with suppress(Exception):  # a complete copy in the cache needs no network
-        folder = Path(snapshot_download(name, allow_patterns=FILES, local_files_only=True))
-        if any(folder.glob("*.safetensors")):
-            return folder
-    log.info("Fetching %s from Hugging Face", name)
-    try:
-        return Path(snapshot_download(name, allow_patterns=FILES))
-    except (HFValidationError, RepositoryNotFoundError) as error:
-        raise LoadError(
-            f"{name!r} is neither a folder nor a Hugging Face repository that you can read"
-        ) from error
-    except Exception as error:
-        raise LoadError(
-            f"{name} is not a folder, and cannot be downloaded: {one_line(error)}"
-        ) from error
+@contextmanager
+def _plain_path(folder: Path) -> Iterator[Path]:
+    """mlx-lm takes a path for a glob pattern, and MLX takes it for UTF-8."""
+    if not re.search(r"[*?[\ud800-\udfff]", str(folder)):
+        yield folder
+        return
+    with TemporaryDirectory() as parent:
+        (link := Path(parent, "model")).symlink_to(folder.resolve())
+        yield link

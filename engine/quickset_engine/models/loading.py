@@ -1,7 +1,7 @@
 """Loads a model in the fastest form that is right for it."""
 
 import gc
-from contextlib import suppress
+import re
 
 import mlx.core as mx
 
@@ -15,6 +15,9 @@ from .passes import attend
 from .stock_model import StockModel
 from .tree_model import TreeModel
 
+# How MLX words a failure of the machine, which says nothing about the model.
+FAULT = re.compile(r"alloc|out of memory|insufficient memory|resource limit|\[read\]", re.I)
+
 
 def load_model(checkpoint: Checkpoint, backend: Backend) -> Model:
     """With trees if it can, else plain on Quickset's ops, else plain and untouched."""
@@ -24,12 +27,22 @@ def load_model(checkpoint: Checkpoint, backend: Backend) -> Model:
         try:
             return _with_trees(module, backend, checkpoint)
         except Exception as error:
-            reason = one_line(error)
-        with suppress(Exception):
+            reason = _limit(error)
+        try:
             return _plain(module, reason)
+        except Exception as error:
+            _limit(error)
         del module  # so that the weights are not in memory twice
         gc.collect()
         return _plain(checkpoint.lazy_model(), reason)
+
+
+def _limit(error: Exception) -> str:
+    """What the model cannot do. A fault is raised again: a slower form would only hide it."""
+    is_mlx_fault = type(error) is RuntimeError and FAULT.search(str(error))
+    if is_mlx_fault or isinstance(error, MemoryError | OSError):
+        raise error
+    return one_line(error)
 
 
 def _plain(module: seam.Module, no_trees: str) -> StockModel:
@@ -42,7 +55,7 @@ def _with_trees(module: seam.Module, backend: Backend, checkpoint: Checkpoint) -
     try:
         dtype = _try_out(model, audit.TREE)
     except Exception as error:
-        cause = one_line(error)
+        cause = _limit(error)
         raise NotImplementedError(f"its layers need consecutive positions ({cause})") from error
     # Every family, tested or not: the mixers repeat arithmetic that mlx-lm may change.
     distance = audit.tree_error(model, StockModel(module, ""))

@@ -1,0 +1,131 @@
+"""From what a user calls a model to a folder that holds all of it."""
+
+import difflib
+import logging
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    IncompleteSnapshotError,
+    RepositoryNotFoundError,
+)
+
+from ..errors import LoadError, one_line
+from .catalog import MODELS, repository
+
+log = logging.getLogger(__name__)
+
+WEIGHTS = "model*.safetensors"
+FILES = ["*.json", WEIGHTS, "*.model", "*.tiktoken", "*.txt", "*.jinja"]
+OTHER_FORMATS = ["original/*", "onnx/*", "openvino/*"]
+CACHE_ENTRY = re.compile(r"models--(.+?)--(.+)")
+PAGE = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([^/]+/[^/?#]+).*")
+SHARD = re.compile(r"(model.*-)(\d+)(-of-(\d+)\.safetensors)")
+USE_SAFETENSORS = "Use a safetensors copy of the model, such as mlx-community's or the original"
+
+
+def locate(name: str) -> tuple[str, Path]:
+    """A model's full name and its folder. A repository that is not all here is downloaded."""
+    path = Path(name).expanduser()
+    entry = CACHE_ENTRY.fullmatch(path.name)
+    if name and path.is_dir() and not (path / "snapshots").is_dir():
+        folder = path
+    elif entry and path.is_dir():
+        name = "/".join(entry.groups())
+        folder = _fetch(name, path.parent, _only_snapshot(path))
+    elif name.lower().endswith(".gguf"):
+        raise LoadError(f"{name} is a GGUF file, which MLX's models do not read. {USE_SAFETENSORS}")
+    elif path.is_file():
+        raise LoadError(f"{name} is not a folder. Give the folder that holds config.json")
+    elif name.startswith(("/", ".", "~")):
+        raise LoadError(f"{name} is not a folder")
+    else:
+        page = PAGE.fullmatch(name)
+        name = "/".join(entry.groups()) if entry else page[1] if page else repository(name)
+        folder = _fetch(name)
+    if problem := _problem(folder, name):
+        raise LoadError(f"{name} {problem}")
+    return name, folder
+
+
+def _fetch(name: str, cache: Path | None = None, revision: str | None = None) -> Path:
+    def snapshot(ignored: list[str], offline: bool) -> Path:
+        return Path(
+            snapshot_download(
+                name,
+                revision=revision,
+                cache_dir=cache,
+                allow_patterns=FILES,
+                ignore_patterns=ignored,
+                local_files_only=offline,
+            )
+        )
+
+    partial = None
+    with suppress(Exception):  # a complete copy in the cache needs no network
+        try:
+            if not _problem(folder := snapshot(["*/*"], offline=True), name):
+                return folder
+        except IncompleteSnapshotError as error:
+            partial = Path(error.snapshot_path)
+    log.info("Fetching %s from Hugging Face", name)
+    try:
+        return snapshot(OTHER_FORMATS, offline=False)
+    except Exception as error:
+        if not partial:
+            raise LoadError(_cannot_fetch(name, error)) from error
+        if problem := _problem(partial, name):
+            raise LoadError(f"{name} {problem}, and Hugging Face cannot be reached") from error
+        log.warning("Using the copy in the cache as it is. %s", one_line(error))
+        return partial  # another tool chose its files
+
+
+def _only_snapshot(entry: Path) -> str | None:
+    """An entry that was fetched by its commit has no branch to go by."""
+    snapshots = list(entry.glob("snapshots/*"))
+    return snapshots[0].name if len(snapshots) == 1 else None
+
+
+def _cannot_fetch(name: str, error: Exception) -> str:
+    if isinstance(error, GatedRepoError):
+        return f"{name} is gated: accept its terms at Hugging Face, and run `hf auth login`"
+    known = MODELS | {full.lower(): full for full in MODELS.values()}
+    close = difflib.get_close_matches(name.lower(), known, 1, 0.9 if "/" in name else 0.6)
+    hint = f". Did you mean {known[close[0]] if '/' in close[0] else close[0]}?" if close else ""
+    if "/" not in name or isinstance(error, HFValidationError | RepositoryNotFoundError):
+        return f"{name!r} is neither a folder nor a Hugging Face repository that you can read{hint}"
+    return f"{name} is not a folder, and cannot be downloaded: {one_line(error)}{hint}"
+
+
+def _problem(folder: Path, name: str) -> str | None:
+    """Why the folder cannot be served, as words that follow its name."""
+    weights = {path.name for path in folder.glob("*.safetensors") if path.is_file()}
+    if (folder / "config.json").is_file() and weights:
+        return f"lacks {missing[0]}" if (missing := _missing_shards(weights)) else None
+    if (folder / "adapter_config.json").is_file():
+        return (
+            "is a LoRA adapter, not a whole model. Merge it into its base model, with"
+            " `mlx_lm.fuse` or PEFT's `merge_and_unload`, and serve the result"
+        )
+    if any(folder.glob("*.gguf")) or "gguf" in Path(name).name.lower():
+        return f"is in GGUF, which MLX's models do not read. {USE_SAFETENSORS}"
+    if (folder / "config.json").is_file():
+        return "has no safetensors weights"
+    inner = sorted([*folder.glob("*/config.json"), *folder.glob("*/*/config.json")])
+    hint = f". Did you mean {inner[0].parent}?" if inner else ""
+    return f"is not a model: it has no config.json{hint}"
+
+
+def _missing_shards(weights: set[str]) -> list[str]:
+    """By their names, since a converted model often keeps the index of its original."""
+    shards = [shard for name in weights if (shard := SHARD.fullmatch(name))]
+    expected = {
+        f"{shard[1]}{number:0{len(shard[2])}d}{shard[3]}"
+        for shard in shards
+        for number in range(1, int(shard[4]) + 1)
+    }
+    return sorted(expected - weights)
