@@ -114,7 +114,7 @@ def _problem(folder: Path, name: str) -> str | None:
     if any(folder.glob("*.gguf")) or "gguf" in Path(name).name.lower():
         return f"is in GGUF, which MLX's models do not read. {USE_SAFETENSORS}"
     if (folder / "config.json").is_file():
-        return "has no safetensors weights"
+        return "has no weights that MLX can read. No safetensors file is in it"
     inner = sorted([*folder.glob("*/config.json"), *folder.glob("*/*/config.json")])
     hint = f". Did you mean {inner[0].parent}?" if inner else ""
     return f"is not a model: it has no config.json{hint}"

@@ -112,7 +112,7 @@ def test_a_missing_shard_is_fetched_or_named(copy, monkeypatch, listed):
         ("a/m.gguf", "a/m.gguf", "GGUF.*safetensors copy"),
         ("a/m.gguf", "a", "GGUF.*safetensors copy"),
         ("a/adapter_config.json", "a", "LoRA.*Merge"),
-        ("a/config.json", "a", "no safetensors"),
+        ("a/config.json", "a", "No safetensors"),
         ("a/config.json", "a/config.json", "Give the folder"),
         ("a/b/config.json", "a", "Did you mean a/b"),
         ("a/b", "smollm2-360", "Did you mean smollm2-360m"),
