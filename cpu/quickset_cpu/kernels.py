@@ -97,9 +97,9 @@ class CpuKernels:
         weight: mx.array,
         bias: mx.array | None,
         layout: Layout,
-    ) -> mx.array:
-        out: mx.array = self._native.convolve(x, history, weight, bias, layout.parents)
-        return out
+    ) -> tuple[mx.array, mx.array]:
+        y = self._native.convolve(x, history, weight, bias, layout.parents)
+        return y, mx.concatenate([history, x])
 
     def _recur(
         self,

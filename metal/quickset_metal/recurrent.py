@@ -17,9 +17,9 @@ def convolve_fits(weight: mx.array) -> bool:
 
 def convolve(
     x: mx.array, history: mx.array, weight: mx.array, bias: mx.array | None, layout: Layout
-) -> mx.array:
+) -> tuple[mx.array, mx.array]:
     nodes, channels = x.shape
-    (y,) = launch(
+    y, trail = launch(
         "convolve",
         {
             "T": x.dtype,
@@ -34,11 +34,11 @@ def convolve(
             "bias": weight if bias is None else bias,
             "parents": parent_table(layout.tree.parents),
         },
-        {"y": (x.shape, x.dtype)},
+        {"y": (x.shape, x.dtype), "trail": ((len(history) + nodes, channels), x.dtype)},
         grid=(channels, nodes, 1),
         threadgroup=(min(channels, 256), 1, 1),
     )
-    return y
+    return y, trail
 
 
 def fold_fits(state: mx.array) -> bool:

@@ -42,6 +42,8 @@ GPU = Traits(
     buffer_cache=1 << 30,
     half_experts=True,
     prefill_records=False,
+    # Each stretch is hardly longer than the last, so that Python has it ready before the GPU is.
+    eval_after=(0, 1, 3, 6, 10, 15, 21, 28, 36, 45, 55, 66, 78),
     fast_select=True,
     rows_as_heads=False,
 )
@@ -63,7 +65,7 @@ class Backend:
     swiglu: Callable[..., mx.array] = reference.swiglu
     project_heads: Callable[..., list[mx.array]] = reference.project_heads
     feed_forward: Callable[..., mx.array] = reference.feed_forward
-    convolve: Callable[..., mx.array] = reference.convolve
+    convolve: Callable[..., tuple[mx.array, mx.array]] = reference.convolve
     recur: Callable[..., tuple[mx.array, mx.array, mx.array]] = reference.recur
     fold: Callable[..., mx.array] = reference.fold
     perturb: Callable[..., mx.array] = reference.perturb

@@ -151,16 +151,17 @@ def top(scores: mx.array, count: int) -> tuple[mx.array, mx.array]:
 
 def convolve(
     x: mx.array, history: mx.array, weight: mx.array, bias: mx.array | None, layout: Layout
-) -> mx.array:
-    """SiLU of a depthwise convolution along each node's own path.
+) -> tuple[mx.array, mx.array]:
+    """SiLU of a depthwise convolution along each node's own path; and the history with x after it.
 
     x is [nodes, channels] and weight [channels, kernel_size], whose last is the node's own. The
     others are its ancestors', and beyond the root those of `history` [kernel_size - 1, channels].
     """
-    windows = mx.concatenate([history, x])[layout.windows(weight.shape[1])]
+    trail = mx.concatenate([history, x])
+    windows = trail[layout.windows(weight.shape[1])]
     y = (windows.astype(mx.float32) * weight.T).sum(axis=1)
     y = y if bias is None else y + bias
-    return (y * mx.sigmoid(y)).astype(x.dtype)
+    return (y * mx.sigmoid(y)).astype(x.dtype), trail
 
 
 # What a pass recorded for each node, and the accepted path through them:

@@ -35,7 +35,9 @@ class RecurrentState:
     ) -> mx.array:
         if self.history is None:
             self.history = mx.zeros((weight.shape[1] - 1, x.shape[1]), x.dtype)
-        y = self._backend.convolve(self._all_rows("x", x), self.history, weight, bias, layout)
+        y, self._inputs["trail"] = self._backend.convolve(
+            self._all_rows("x", x), self.history, weight, bias, layout
+        )
         return y[layout.start :] if layout.start else y
 
     def recur(
@@ -59,8 +61,10 @@ class RecurrentState:
 
     def commit(self, path: Accepted) -> None:
         if path.length and self.history is not None and self._updates is not None:
-            recent = mx.concatenate([self.history, self._inputs["x"][path.rows]])
-            self.history = mx.contiguous(recent[path.length :])
+            trail, size = self._inputs["trail"], len(self.history)
+            # A slice costs no launch, but keeps the whole trail alive.
+            is_one_row = len(trail) == size + 1
+            self.history = trail[1:] if is_one_row else mx.take(trail, path.tail(size), axis=0)
             self._pending = self._inputs["g"], self._updates, self._inputs["k"], path.rows
         self._inputs, self._updates = {}, None
 

@@ -16,14 +16,9 @@ BLOCKS = llama.TransformerBlock, qwen2.TransformerBlock, qwen3.TransformerBlock
 def fuse_blocks(model: seam.Module, backend: Backend) -> None:
     if not backend.traits.fused_layers:
         return
-    for index, block in enumerate(model.layers):
+    for block in model.layers:
         if seam.stock_class(block) in BLOCKS and all(hasattr(m, "matrix") for m in _linears(block)):
-            # The kernels can start on the first layers while Python describes the later ones.
-            seam.wrap(
-                block,
-                "__call__",
-                DenseBlock(block, backend, starts_early=index in backend.traits.eval_after),
-            )
+            seam.wrap(block, "__call__", DenseBlock(block, backend))
 
 
 def _linears(block: seam.Module) -> list[seam.Module]:
@@ -32,9 +27,8 @@ def _linears(block: seam.Module) -> list[seam.Module]:
 
 
 class DenseBlock:
-    def __init__(self, block: seam.Module, backend: Backend, starts_early: bool) -> None:
+    def __init__(self, block: seam.Module, backend: Backend) -> None:
         self._backend = backend
-        self._starts_early = starts_early
         attention = block.self_attn
         layers = [(linear.matrix, linear.get("bias")) for linear in _linears(block)]
         first, second = block.input_layernorm, block.post_attention_layernorm
@@ -54,7 +48,5 @@ class DenseBlock:
         if self._head_norms:
             q, k = self._head_norms[0](q), self._head_norms[1](k)
         q, k = self._rope(q, offset=cache.offset), self._rope(k, offset=cache.offset)
-        out = self._backend.feed_forward(x, attend(q, k, v, cache, self._scale, mask), *self._after)
-        if self._starts_early:
-            mx.async_eval(out)
-        return out
+        attended = attend(q, k, v, cache, self._scale, mask)
+        return self._backend.feed_forward(x, attended, *self._after)

@@ -22,6 +22,9 @@ class Segment:
     tree: Tree
     outputs: int  # how many of the last rows need logits
     is_prefill: bool = False  # a chain that is sure to be committed whole
+    # The token of a lone root [1, 1], while the device is still choosing it. All segments of a pass
+    # have one, or none has.
+    anchor: mx.array | None = None
 
 
 class Model(Protocol):

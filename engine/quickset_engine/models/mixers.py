@@ -2,6 +2,9 @@
 
 Each is a projection, a short convolution, a recurrence and a gated norm. Only the middle two care
 which row follows which, and they run per segment.
+
+Each node of the graph is a launch on a GPU. So axes go by `squeeze`, which is a view where `x[0]`
+is a gather, and elementwise steps are compiled into one.
 """
 
 from collections.abc import Callable
@@ -28,32 +31,46 @@ def _gated_delta_net(
     m: Module, view: LayerView, qkv: mx.array, z: mx.array, b: mx.array, a: mx.array
 ) -> mx.array:
     rows, rms_norm = qkv.shape[1], view.current.backend.rms_norm
-    q, k, v = mx.split(_convolve(m, view, qkv[0]), [m.key_dim, 2 * m.key_dim], axis=-1)
+    q, k, v = mx.split(_convolve(m, view, qkv.squeeze(0)), [m.key_dim, 2 * m.key_dim], axis=-1)
     # Unit length for both, and the readout's scale on q.
     scale = m.head_k_dim**-0.5
     q, k = (rms_norm(p.reshape(rows, m.num_k_heads, -1), None, 1e-6 * scale**2) for p in (q, k))
     v = v.reshape(rows, m.num_v_heads, -1).astype(mx.float32)
-    g = _decay(m, mx.logaddexp((a[0] + m.dt_bias).astype(mx.float32), 0))
-    y = _recur(view, q * scale**2, k * scale, v, g, mx.sigmoid(b[0].astype(mx.float32)))
+    g, beta = _delta_gates(a.squeeze(0), b.squeeze(0), m.A_log, m.dt_bias)
+    y = _recur(view, q * scale**2, k * scale, v, g, beta)
     out: mx.array = m.out_proj(m.norm(y, z.reshape(y.shape)).reshape(1, rows, -1))
     return out
 
 
 def mamba2_mixer(m: Module, x: mx.array, view: LayerView) -> mx.array:
     rows, inner = x.shape[1], m.intermediate_size
-    gate, mixed, dt = mx.split(m.in_proj(x)[0], [inner, inner + m.conv_dim], axis=-1)
+    gate, mixed, dt = mx.split(m.in_proj(x).squeeze(0), [inner, inner + m.conv_dim], axis=-1)
     bounds = [inner, inner + m.n_groups * m.ssm_state_size]
     x, b, c = mx.split(_convolve(m, view, mixed), bounds, axis=-1)
     x = x.reshape(rows, m.num_heads, -1)
     b, c = (p.reshape(rows, m.n_groups, -1) for p in (b, c))
-    dt = mx.clip(mx.logaddexp(dt.astype(mx.float32) + m.dt_bias, 0), *m.time_step_limit)
-    y = _recur(view, c, b, dt[..., None] * x, _decay(m, dt)) + m.D.astype(x.dtype)[:, None] * x
+    v, g = _mamba_gates(x, dt, m.A_log, m.dt_bias, *m.time_step_limit)
+    y = _recur(view, c, b, v, g) + m.D.astype(x.dtype)[:, None] * x
     out: mx.array = m.out_proj(m.norm(y.reshape(1, rows, -1), gate[None]))
     return out
 
 
-def _decay(m: Module, step: mx.array) -> mx.array:
-    return mx.exp(-mx.exp(m.A_log.astype(mx.float32)) * step)
+@mx.compile
+def _delta_gates(a: mx.array, b: mx.array, a_log: mx.array, bias: mx.array) -> list[mx.array]:
+    step = mx.logaddexp((a + bias).astype(mx.float32), 0)
+    return [_decay(a_log, step), mx.sigmoid(b.astype(mx.float32))]
+
+
+@mx.compile
+def _mamba_gates(
+    x: mx.array, dt: mx.array, a_log: mx.array, bias: mx.array, least: float, most: float
+) -> list[mx.array]:
+    step = mx.clip(mx.logaddexp(dt.astype(mx.float32) + bias, 0), least, most)
+    return [step[..., None] * x, _decay(a_log, step)]
+
+
+def _decay(a_log: mx.array, step: mx.array) -> mx.array:
+    return mx.exp(-mx.exp(a_log.astype(mx.float32)) * step)
 
 
 def _convolve(m: Module, view: LayerView, x: mx.array) -> mx.array:
@@ -70,11 +87,12 @@ def stock_prefill(stock: Callable[..., mx.array], x: mx.array, view: LayerView) 
     """A prefill chunk through the module's own code, which has fast GPU paths for long chains."""
     ((layer, _),) = view.segments()
     layer.flush()
-    cache = ArraysCache(2)
+    slots = ArraysCache(2)
     for slot, array in enumerate(layer.arrays):
-        cache[slot] = array[None]
-    out = stock(x, None, cache)
-    layer.history, layer.state = mx.contiguous(cache[0][0]), cache[1][0].astype(mx.float32)
+        slots[slot] = array[None]
+    out = stock(x, None, slots)
+    layer.history = mx.contiguous(slots[0].squeeze(0))
+    layer.state = slots[1].squeeze(0).astype(mx.float32)
     return out
 
 

@@ -33,7 +33,8 @@ class Pass:
             tokens += segment.tree.tokens[cache.rows :]
             positions += [cache.length + depth for depth in segment.tree.depths[cache.rows :]]
             outputs += range(len(tokens) - segment.outputs, len(tokens))
-        self.tokens = mx.array([tokens])
+        anchors = [segment.anchor for segment in segments if segment.anchor is not None]
+        self.tokens = mx.concatenate(anchors, axis=1) if anchors else mx.array([tokens])
         self.positions = Positions(mx.array(positions))
         self.taps = {tap for c in self.caches for reader in c.subscribers for tap in reader.taps}
         self._hidden: dict[int, list[mx.array]] = {}  # for each tap, each segment's rows
@@ -63,7 +64,7 @@ class Pass:
                 for subscriber in cache.subscribers
             ]
             cache.hold(layout.nodes, tapped)
-        return _split(self.narrow(logits)[0], [segment.outputs for segment in self.segments], 0)
+        return _split(self.narrow(logits).squeeze(0), [s.outputs for s in self.segments], 0)
 
 
 def _split(x: mx.array, sizes: Sequence[int], axis: int) -> list[mx.array]:

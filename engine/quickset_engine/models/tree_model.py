@@ -34,6 +34,9 @@ class TreeModel:
         self._recording: set[int] = set()  # layers that some pass has tapped
 
         fuse_blocks(module, backend)
+        for index, layer in enumerate(module.layers[:-1]):
+            if index in backend.traits.eval_after:
+                seam.wrap(layer, "__call__", self._start)
         mixers = [(m, mix) for m in module.modules() if (mix := MIXERS.get(seam.stock_class(m)))]
         for mixer, forward in mixers:
             seam.wrap(mixer, "__call__", partial(self._mix, partial(forward, mixer)))
@@ -105,6 +108,13 @@ class TreeModel:
         if first.is_prefill and not (others or self._backend.traits.prefill_records):
             return stock_prefill(stock, x, cache)
         return forward(x, cache)
+
+    def _start(self, layer: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+        """The device works on the layers so far while Python describes the later ones."""
+        out = layer(*args, **kw)
+        if self._current:
+            mx.async_eval(out)
+        return out
 
     def _record(self, index: int, layer: Callable[..., Any], x: Any, *args: Any, **kw: Any) -> Any:
         out = layer(x, *args, **kw)
