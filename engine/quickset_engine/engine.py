@@ -92,8 +92,9 @@ class Engine:
             max_tokens=min(request.max_tokens or room, room),
             context=request.prompt[-4:] if request.continues else (),
         )
-        drafting = {drafter.name: drafter.new_state() for drafter in self.planner.drafters}
-        seq = Seq(request, output, self.model.target.new_cache(), drafting)
+        seq = Seq(request, output, self.model.target.new_cache(), self.info.vocab)
+        for drafter in self.planner.drafters:
+            seq.add_drafter(drafter.name, drafter.new_state)
         self.scheduler.waiting.append(seq)
         return seq
 

@@ -1,6 +1,7 @@
 """Grammars, through llguidance: which tokens may follow each path of a tree."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,7 @@ from .tree import Path
 Mask = NDArray[np.bool_]  # [vocab], true where a token is allowed
 
 LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the reply
+SCOUTING_S = 0.1  # of processor time in one round, after which no more guesses are looked at
 
 
 class Vocabulary:
@@ -42,36 +44,49 @@ class Vocabulary:
 
     def grammar(self, lark: str) -> "Grammar":
         """Compile llguidance's dialect of Lark. Raises `RequestError` if it cannot be enforced."""
-        matcher = LLMatcher(self._tokens, lark, log_level=0, limits=LIMITS)
-        matcher.compute_bitmask()  # some faults only show at the first token
-        if matcher.is_error():
-            raise RequestError(_cause(matcher), code="invalid_schema")
-        return Grammar(matcher, self._tokens)
+        return Grammar(lark, self._tokens)
 
 
 class Grammar:
-    """A compiled grammar, which any number of requests may share."""
+    """A compiled grammar, which any number of requests may share.
 
-    def __init__(self, matcher: LLMatcher, tokens: LLTokenizer) -> None:
-        self._matcher = matcher
+    Every matcher is compiled anew. Even a `deep_copy` shares its lexer with the original, and one
+    that outgrows llguidance's limits would ruin the other.
+    """
+
+    def __init__(self, lark: str, tokens: LLTokenizer) -> None:
+        self._lark = lark
+        self._tokens = tokens
         self._end = np.isin(np.arange(tokens.vocab_size), tokens.eos_tokens)
+        if (matcher := self._compile()).is_error():
+            raise RequestError(_cause(matcher), code="invalid_schema")
+        self._unused = [matcher, self._compile()]  # the first reply's, made on the caller's thread
 
     def new_guide(self) -> "Guide":
-        return Guide(self._matcher.deep_copy(), self._end)
+        return Guide(lambda: self._unused.pop() if self._unused else self._compile(), self._end)
+
+    def _compile(self) -> LLMatcher:
+        matcher = LLMatcher(self._tokens, self._lark, log_level=0, limits=LIMITS)
+        matcher.compute_bitmask()  # some faults only show at the first token
+        return matcher
 
 
 class Guide:
     """One reply's place in a grammar. Paths begin after the tokens that it has advanced by.
 
-    A single matcher walks the tree and steps back, since a copy would leave behind all that the
-    lexer has worked out on the way.
+    Whether a matcher outgrows llguidance's limits depends on all that it has ever looked at, and it
+    never recovers. So the reply's matcher gets exactly the calls of plain decoding, and guesses go
+    to a second one, the scout, which walks the tree and steps back. If a guess wears it out, the
+    reply goes on without guesses.
     """
 
-    def __init__(self, matcher: LLMatcher, end: Mask) -> None:
-        self._matcher = matcher
+    def __init__(self, new_matcher: Callable[[], LLMatcher], end: Mask) -> None:
+        self._matcher = new_matcher()
+        self._scout = new_matcher()
         self._end = end
-        self._at: Path = ()
         self._masks: dict[Path, Mask] = {}
+        self._at: Path = ()  # where the scout is
+        self._scouting_s = 0.0  # in this round
 
     @property
     def error(self) -> RequestError | None:
@@ -80,32 +95,54 @@ class Guide:
             return None
         return RequestError(f"the grammar failed: {_cause(self._matcher)}", code="invalid_schema")
 
-    def allowed(self, path: Path) -> Mask:
+    def can_verify(self, path: Path) -> bool:
+        """Whether `allowed` has an answer for this path. If not, it must not get a row."""
         if path not in self._masks:
-            self._masks[path] = self._compute(path)
+            if not path:
+                self._masks[path] = _mask(self._matcher)
+            elif not self.can_verify(path[:-1]):
+                return False
+            elif self._end[path[-1]] or not self._masks[path[:-1]][path[-1]]:
+                self._masks[path] = self._end  # no reply gets this far, so any mask will do
+            elif not self._scout.is_error() and self._scouting_s < SCOUTING_S:
+                self._explore(path)
+        return path in self._masks
+
+    def allowed(self, path: Path) -> Mask:
+        self.can_verify(path)
         return self._masks[path]
 
     def advance(self, tokens: Sequence[int]) -> None:
+        for index, token in enumerate(tokens):
+            if index:
+                self._matcher.compute_bitmask()  # as plain decoding would have
+            if not self._end[token]:
+                self._matcher.consume_token(token)
         self._move(tuple(token for token in tokens if not self._end[token]))
-        self._at = ()
+        self._at, self._scouting_s = (), 0.0
         self._masks.clear()
 
-    def _compute(self, path: Path) -> Mask:
-        # No reply gets past a forbidden token or its end, so any mask will do there.
-        if path and (self._end[path[-1]] or not self.allowed(path[:-1])[path[-1]]):
-            return self._end
+    def _explore(self, path: Path) -> None:
+        start = time.thread_time()
         self._move(path)
-        return np.frombuffer(self._matcher.compute_logit_bias(), np.uint8).astype(np.bool_)
+        mask = _mask(self._scout)
+        self._scouting_s += time.thread_time() - start
+        if not self._scout.is_error():
+            self._masks[path] = mask
 
     def _move(self, path: Path) -> None:
         shared = len(self._at)
         while self._at[:shared] != path[:shared]:
             shared -= 1
         if shared < len(self._at):
-            self._matcher.rollback(len(self._at) - shared)
+            self._scout.rollback(len(self._at) - shared)
         if shared < len(path):
-            self._matcher.consume_tokens(list(path[shared:]))
+            self._scout.consume_tokens(list(path[shared:]))
         self._at = path
+
+
+def _mask(matcher: LLMatcher) -> Mask:
+    return np.frombuffer(matcher.compute_logit_bias(), np.uint8).astype(np.bool_)
 
 
 def _cause(matcher: LLMatcher) -> str:

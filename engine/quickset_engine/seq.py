@@ -1,18 +1,23 @@
 """One sequence: its tokens, and exactly which of them the target has seen."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from .cache import Cache, Subscriber
 from .cache.prefixes import Prefix, as_array
+from .errors import one_line
 from .logprobs import Logprob
 from .request import Request, Timings, Update, ms_since
 from .sampling.output import FinishReason, OutputProcessor
 from .sampling.sampler import Sampler
 from .speculation.prediction import Prediction
 from .trace import Trace
+
+log = logging.getLogger(__name__)
 
 
 class Status(Enum):
@@ -31,15 +36,14 @@ class Seq:
     - the rest are uncomputed. Once the prompt is through, that is one token: the anchor.
     """
 
-    def __init__(
-        self, request: Request, output: OutputProcessor, cache: Cache, drafting: dict[str, Any]
-    ) -> None:
+    def __init__(self, request: Request, output: OutputProcessor, cache: Cache, vocab: int) -> None:
         self.request = request
+        self.vocab = vocab
         self.tokens = list(request.prompt)
         self.status = Status.WAITING
         self.finish_reason: FinishReason | None = None  # `finish` alone sets it
         self.pend_path: list[int] = []
-        self._adopt(cache, drafting)
+        self._adopt(cache, {})
         self.sampler = Sampler(request.sampling, request.choice, request.prompt, request.grammar)
         self.prediction = Prediction(request.prediction) if request.prediction else None
         self.prompt_logprobs: list[Logprob] = []
@@ -88,16 +92,40 @@ class Seq:
     def snapshot(self) -> None:
         """Let other sequences resume from here."""
         del self.snapshot_at[0]
-        for state in self.cache, *self.drafting.values():
-            state.snapshot()
+        self.cache.snapshot()
+        for name, state in self.drafting.items():
+            try:
+                state.snapshot()
+            except Exception as error:
+                self.drop_drafter(name, error)
+
+    def add_drafter(self, name: str, new_state: Callable[[], Any]) -> None:
+        try:
+            self._adopt(self.cache, self.drafting | {name: new_state()})
+        except Exception as error:
+            self.drop_drafter(name, error)
+
+    def drop_drafter(self, name: str, error: Exception) -> None:
+        """Go on without a drafter that has failed. The reply gets slower, and stays the same."""
+        cause = f"{type(error).__name__}: {one_line(error)}"
+        log.warning("A reply goes on without the %s drafter, which failed with %s", name, cause)
+        self.commit()  # the last pass tapped hidden states for the present subscribers
+        self._adopt(self.cache, {other: s for other, s in self.drafting.items() if other != name})
 
     def as_prefix(self) -> Prefix:
         return Prefix(as_array(self.tokens[: self.num_computed]), self.cache, self.drafting)
 
     def resume(self, prefix: Prefix, length: int) -> None:
         """Take the first `length` tokens as computed, with the state that `prefix` had there."""
-        drafting = {name: state.fork(length) for name, state in prefix.drafting.items()}
-        self._adopt(prefix.cache.fork(length), drafting)
+        # If the prefix has lost a drafter, that starts afresh, unless it needs the hidden states.
+        fresh = {
+            name: state
+            for name, state in self.drafting.items()
+            if name not in prefix.drafting and not isinstance(state, Subscriber)
+        }
+        self._adopt(prefix.cache.fork(length), fresh)
+        for name, state in prefix.drafting.items():
+            self.add_drafter(name, partial(state.fork, length))
         if not self.reply:
             self.cached_tokens = length
 

@@ -2,13 +2,15 @@
 
 import heapq
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ..grammar import Guide
-from ..tree import Path, Tree
+from ..tree import MAX_ROWS, Path, Tree
 from .budget.calibration import Calibration, Curve, logit
 
 
@@ -49,7 +51,10 @@ class Node:
 
 
 class Draft:
-    """All that is guessed about what follows one sequence's anchor."""
+    """All that is guessed about what follows one sequence's anchor.
+
+    No offer is trusted: whatever a drafter says or raises, the tree is one that can be verified.
+    """
 
     def __init__(
         self,
@@ -58,12 +63,15 @@ class Draft:
         max_depth: int,
         chain: bool = False,
         guide: Guide | None = None,
+        vocab: int = sys.maxsize,
     ) -> None:
         self.root = Node(anchor, None)
         self.max_depth = max_depth
         self._calibration = calibration
         self._width = 1 if chain else None
         self._guide = guide
+        self._vocab = vocab
+        self.failures: dict[str, Exception] = {}  # by the source whose offer raised it
 
     def best(self, count: int, floor: float = 0.0) -> list[Node]:
         """The `count` most probable nodes under the root, in order, down to a score of `floor`.
@@ -81,6 +89,8 @@ class Draft:
                 if child.score < floor:
                     break
                 heapq.heappush(frontier, (-child.score, next(order), child))
+            while frontier and not self._can_verify(frontier[0][2]):
+                heapq.heappop(frontier)
             if not frontier:
                 break
             node = heapq.heappop(frontier)[2]
@@ -94,20 +104,22 @@ class Draft:
         """
         if not (node.offers or self._guide) or node.depth >= self.max_depth:
             return node.ranked
-        allowed = self._guide.allowed(node.path) if self._guide else None
+        allowed = self._guide.allowed(node.path)[: self._vocab] if self._guide else None
         if allowed is not None and not node.children and np.count_nonzero(allowed) == 1:
             token = int(allowed.argmax())
             node.children[token] = child = Node(token, node)
             child.is_forced = True
         for source, offer in node.offers:
-            for token, q, more in offer():
+            for token, evidence, more in self._open(source, offer):
                 if allowed is not None and not allowed[token]:
                     continue
                 child = node.children.get(token) or node.children.setdefault(
                     token, Node(token, node)
                 )
+                if source in child.sources:
+                    continue
                 child.sources += (source,)
-                child.evidence += logit(q)
+                child.evidence += evidence
                 if more:
                     child.offer(source, more)
         node.offers.clear()
@@ -123,10 +135,10 @@ class Draft:
         """The root and `nodes` as rows, then `padding` blind guesses to fill a tile."""
         rows: dict[Node | None, int] = {None: -1}
         rows |= {node: row for row, node in enumerate([self.root, *nodes])}
-        blind = (token for token in itertools.count() if token not in self.root.children)
+        blind = list(itertools.islice(self._blind(), padding))
         return Tree(
-            (self.root.token, *(node.token for node in nodes), *itertools.islice(blind, padding)),
-            (-1, *(rows[node.parent] for node in nodes), *[0] * padding),
+            (self.root.token, *(node.token for node in nodes), *blind),
+            (-1, *(rows[node.parent] for node in nodes), *[0] * len(blind)),
         )
 
     def learn(self, emitted: Iterable[int]) -> None:
@@ -140,6 +152,27 @@ class Draft:
             if token not in node.children:
                 return
             node = node.children[token]
+
+    def _open(self, source: str, offer: Offer) -> list[tuple[int, float, Offer | None]]:
+        """Those of its guesses that are tokens of the target's, each with its logit q."""
+        try:
+            return [
+                (operator.index(token), logit(q), more)
+                for token, q, more in itertools.islice(offer(), MAX_ROWS)
+                if 0 <= token < self._vocab
+            ]
+        except Exception as error:
+            self.failures[source] = error
+            return []
+
+    def _can_verify(self, node: Node) -> bool:
+        return not self._guide or self._guide.can_verify(node.path)
+
+    def _blind(self) -> Iterator[int]:
+        """Under a grammar they are tokens that it forbids, since those need no mask."""
+        allowed = self._guide.allowed(())[: self._vocab] if self._guide else None
+        tokens = range(self._vocab) if allowed is None else map(int, np.flatnonzero(~allowed))
+        return (token for token in tokens if token not in self.root.children)
 
     def _curve(self, parent: Node, child: Node) -> Curve:
         disputed = len(child.sources) < len(parent.asked)

@@ -63,7 +63,7 @@ class Planner:
         seq.flush()
         for drafter in self.drafters:
             if seq.num_queued or not self.budget.ledgers[drafter.name].skipped:
-                drafter.catch_up(seq)
+                self._catch_up(drafter, seq)
 
     def propose(self, seqs: Sequence[Seq]) -> Plan:
         for seq in seqs:
@@ -83,6 +83,8 @@ class Planner:
     def learn(self, plan: Plan, emitted: Sequence[list[int]], verify_ms: float) -> None:
         for seq, draft, tokens in zip(plan.seqs, plan.drafts, emitted, strict=True):
             draft.learn(tokens)
+            for source, error in draft.failures.items():
+                seq.drop_drafter(source, error)
             if not seq.sampler.needs_paths:  # a grammar or a bias can foil any drafter
                 self._watch.observe(draft.root, tokens[0])
         if not self._rows:
@@ -92,7 +94,8 @@ class Planner:
     def _new_draft(self, seq: Seq) -> Draft:
         calibration = self.budget.calibrations["greedy" if seq.sampler.is_greedy else "sampled"]
         max_depth = min(seq.output.remaining - 1, self._max_nodes)
-        return Draft(seq.tokens[-1], calibration, max_depth, self._chain, seq.sampler.guide)
+        guide = seq.sampler.guide
+        return Draft(seq.tokens[-1], calibration, max_depth, self._chain, guide, seq.vocab)
 
     def _run(self, drafter: Drafter, plan: Plan) -> None:
         budgeted = not (self._rows or drafter.is_free)
@@ -110,9 +113,9 @@ class Planner:
                 decide = self.budget.should_continue
             for seq, nodes in asks:
                 if nodes[0].parent is None:
-                    drafter.catch_up(seq)
+                    self._catch_up(drafter, seq)
             start = time.perf_counter()
-            drafter.step(asks)
+            self._step(drafter, [ask for ask in asks if drafter.name in ask.seq.drafting])
             for member in frontier:
                 plan.best[member] = plan.drafts[member].best(self._max_nodes, self._floor)
             if budgeted:
@@ -120,6 +123,27 @@ class Planner:
                 self._note_yield(drafter, plan.drafts[next(iter(frontier))], asks[0].nodes[0])
             if not drafter.breadth:
                 return
+
+    @staticmethod
+    def _catch_up(drafter: Drafter, seq: Seq) -> None:
+        if drafter.name in seq.drafting:
+            try:
+                drafter.catch_up(seq)
+            except Exception as error:
+                seq.drop_drafter(drafter.name, error)
+
+    @staticmethod
+    def _step(drafter: Drafter, asks: list[Ask]) -> None:
+        try:
+            if asks:
+                drafter.step(asks)
+        except Exception as error:
+            for seq, _ in asks:  # any of their states may be half changed
+                seq.drop_drafter(drafter.name, error)
+        for _, nodes in asks if drafter.breadth else ():
+            for node in nodes:
+                if drafter.name not in node.asked:  # or it would be asked for ever
+                    node.asked.append(drafter.name)
 
     def _frontier(self, drafter: Drafter, plan: Plan) -> dict[int, list[Node]]:
         """For each sequence, the most probable nodes that the drafter has not looked below.
@@ -131,7 +155,7 @@ class Planner:
             # The children of a full tree's last node would not get a row.
             inner = [draft.root, *best[: self._max_nodes - 1]]
             nodes = [n for n in inner if drafter.name not in n.asked and n.depth < draft.max_depth]
-            if nodes:
+            if nodes and drafter.name in plan.seqs[member].drafting:
                 frontier[member] = nodes[: drafter.breadth or 1]
         return frontier
 
