@@ -8,7 +8,7 @@ import mlx.core as mx
 from .backends import Backend, load_backend, machine
 from .errors import LoadError
 from .grammar import Vocabulary
-from .models import Checkpoint, Model, Segment, load_model
+from .models import Checkpoint, Model, Segment, catalog, load_model
 from .options import Options
 from .request import ModelInfo, ms_since
 from .sampling.settings import recommended
@@ -56,7 +56,7 @@ class LoadedModel:
             checkpoint.vocab,
             backend.name,
             backend.fallbacks,
-            recommended(checkpoint.folder),
+            recommended(checkpoint.folder, catalog.preset_for(checkpoint.name)),
         )
         self.special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         rewinds = all(holder.rewinds for holder in holders)

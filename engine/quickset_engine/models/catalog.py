@@ -1,68 +1,39 @@
-"""Models with a short name, and the drafters that were published for them."""
+"""Looks things up in catalog.toml: short names, drafters, siblings, sampling presets and sizes."""
 
 import platform
 import re
 import sys
-from typing import NamedTuple
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
-# By base model, so that any copy or quantisation that keeps the name finds its drafter.
-PAIRS = {
-    "SmolLM2-1.7B": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "Qwen3-4B": "deepseek-ai/dspark_qwen3_4b_block7",
-    "Qwen3-8B": "deepseek-ai/dspark_qwen3_8b_block7",
-    "Qwen3.5-4B": "z-lab/Qwen3.5-4B-DFlash",
-    "Qwen3.6-35B-A3B": "incoai/Qwen3.6-35B-A3B-DFlash2",
-    "Qwen3.8-27B": "incoai/Qwen3.8-27B-DFlash2",
-    "Nemotron-3.5-Lightning": "nvidia/NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4-DSpark",
-    "Nemotron-3.5-Bolt": "nvidia/NVIDIA-Nemotron-3.5-Bolt-74B-A9B-24GB-LiLiCorr",
-    "Nemotron-3.5-Super": "nvidia/NVIDIA-Nemotron-3.5-Super-VL-120B-A12B-NVFP4-LiLiCorr",
-}
+_DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 
-MODELS = {
-    "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
-    "qwen3-4b": "mlx-community/Qwen3-4B-4bit",
-    "qwen3-8b": "mlx-community/Qwen3-8B-4bit",
-    "qwen3.5-4b": "mlx-community/Qwen3.5-4B-4bit",
-    "qwen3.6-35b-a3b": "mlx-community/Qwen3.6-35B-A3B-4bit",
-    "qwen3.8-27b": "mlx-community/Qwen3.8-27B-4bit",
-    "nemotron-3.5-lightning": "mlx-community/NVIDIA-Nemotron-3.5-Lightning-30B-A3B-4bit",
-}
+# The words of a name that tell how weights are stored, and not which weights they are.
+STORAGE = re.compile(
+    r"(mixed)?\d+(\.\d+)?(bits?|bpw)|(b?f|fp|int|mxfp|nvfp|o?q|gs?)\d+e?|w\da\d+|\d+gb"
+    r"|mlx|hf|awq|gptq|dwq|optiq|qat|ud|bits?|mixed|quantized|quantised|dynamic|mtp"
+)
+MAKERS = "meta", "nvidia"  # they put their name before the model's, and converters drop it
 
 
 class Size(NamedTuple):
     """Of a repository's weights."""
 
     nbytes: float
-    is_measured: bool = False
+    is_measured: bool
+    parameters: float
 
 
-def _four_bit(billions: float) -> Size:
-    """From the parameters in the model's name, at 4 bits each and 32 more for each 64."""
-    return Size(billions * 1e9 * 4.5 / 8)
+def _size(billions: float, bits: float = 0, bytes: int = 0) -> Size:
+    return Size(bytes or billions * 1e9 * bits / 8, bool(bytes), billions * 1e9)
 
 
-def _sixteen_bit(billions: float) -> Size:
-    """From the parameters that the drafter's config implies."""
-    return Size(billions * 1e9 * 2)
-
-
-SIZES = {
-    MODELS["smollm2-135m"]: Size(269_060_552, is_measured=True),
-    MODELS["smollm2-360m"]: Size(723_674_912, is_measured=True),
-    MODELS["smollm2-1.7b"]: Size(3_422_777_952, is_measured=True),
-    MODELS["qwen3-4b"]: _four_bit(4),
-    MODELS["qwen3-8b"]: _four_bit(8),
-    MODELS["qwen3.5-4b"]: _four_bit(4),
-    MODELS["qwen3.6-35b-a3b"]: _four_bit(35),
-    MODELS["qwen3.8-27b"]: _four_bit(27),
-    MODELS["nemotron-3.5-lightning"]: _four_bit(30),
-    PAIRS["Qwen3-4B"]: _sixteen_bit(1.39),
-    PAIRS["Qwen3-8B"]: _sixteen_bit(2.37),
-    PAIRS["Qwen3.5-4B"]: _sixteen_bit(0.63),
-    PAIRS["Qwen3.6-35B-A3B"]: _sixteen_bit(0.53),
-}
+ENTRIES: dict[str, dict[str, Any]] = _DATA["models"]
+MODELS: dict[str, str] = {e["short"]: e["repository"] for e in ENTRIES.values() if "short" in e}
+SIZES = {name: _size(**size) for name, size in _DATA["sizes"].items()}
+FALLBACK: str = _DATA["fallback"]
 
 
 def default_model(system: str, machine: str) -> str:
@@ -77,8 +48,38 @@ def repository(name: str) -> str:
     return MODELS.get(name.lower(), name)
 
 
+def drafters_for(model: str) -> list[str]:
+    """Those that were published for these very weights, the best first."""
+    return list(_entry(model).get("drafters", ()))
+
+
 def drafter_for(model: str) -> str | None:
-    for base, drafter in PAIRS.items():
-        if re.search(rf"{re.escape(base)}(?![a-z0-9])", repository(model), re.IGNORECASE):
-            return drafter
+    return next(iter(drafters_for(model)), None)
+
+
+def preset_for(model: str) -> Mapping[str, float]:
+    """The sampling that the model's makers recommend, as a generation_config.json has it."""
+    return dict(_DATA["presets"].get(_entry(model).get("preset"), {}))
+
+
+def sibling_for(model_type: str, vocab: int | None) -> str | None:
+    """By the config, since an untrained drafter suits a family's fine-tunes as well."""
+    for name, family in _DATA["siblings"].items():
+        if model_type in family["types"] and vocab in family["vocab"]:
+            return str(name)
     return None
+
+
+def _entry(model: str) -> dict[str, Any]:
+    weights = _weights(repository(model))
+    return next((entry for name, entry in ENTRIES.items() if _weights(name) == weights), {})
+
+
+def _weights(name: str) -> list[str]:
+    """The words that say which weights a repository or folder holds."""
+    path = Path(name).resolve() if Path(name).name in ("", "..") else Path(name)
+    if path.parent.name == "snapshots":  # in Hugging Face's cache: models--owner--name/snapshots/x
+        path = path.parent.parent
+    text = re.sub(r"mixed(_\d)+", "", path.name.split("--")[-1].lower())
+    words = re.findall(r"[^-_ ]+", re.sub(r"(?<=\d)[-_](?=bit)", "", text))
+    return [word for word in words if not (word in MAKERS or STORAGE.fullmatch(word))]

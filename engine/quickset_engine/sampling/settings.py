@@ -4,7 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,20 +49,24 @@ class Sampling:
         return bool(shifts) or self.repetition_penalty != 1
 
 
-def recommended(folder: Path) -> Sampling:
-    """What a model's generation_config.json asks for. Where it is silent, a plain draw."""
+def recommended(folder: Path, preset: Mapping[str, float] | None = None) -> Sampling:
+    """What a model's generation_config.json asks for, else `preset`, else a plain draw."""
+    plain, usual = Sampling(temperature=1.0), _stated(preset or {})
     try:
-        config = json.loads((folder / "generation_config.json").read_bytes())
-        kinds = dict.fromkeys(["temperature", "top_p", "min_p", "repetition_penalty"], float)
-        values: dict[str, Any] = {"temperature": 1.0}
-        for name, kind in (kinds | {"top_k": int}).items():
-            if config.get(name) is not None:
-                values[name] = kind(config[name])
-        if config.get("do_sample") is False:
-            values["temperature"] = 0.0
-        return Sampling(**values)
+        stated = _stated(json.loads((folder / "generation_config.json").read_bytes()))
+        return replace(plain, **stated or usual)
     except FileNotFoundError:
         pass
     except (AttributeError, OSError, TypeError, ValueError) as error:
         log.warning("Ignoring the sampling in generation_config.json: %s", one_line(error))
-    return Sampling(temperature=1.0)
+    return replace(plain, **usual)
+
+
+def _stated(config: Mapping[str, Any]) -> dict[str, Any]:
+    kinds = dict.fromkeys(["temperature", "top_p", "min_p", "repetition_penalty"], float)
+    values = {
+        name: kind(config[name])
+        for name, kind in (kinds | {"top_k": int}).items()
+        if config.get(name) is not None
+    }
+    return values | {"temperature": 0.0} if config.get("do_sample") is False else values

@@ -18,6 +18,7 @@ from quickset_engine import LoadError, Request, Sampling
 from quickset_engine.models import Checkpoint, Segment, catalog, load_model
 from quickset_engine.speculation.builder import Node
 from quickset_engine.speculation.drafters import MAX_QUEUED, Ask
+from quickset_engine.speculation.drafters.trained import load_trained
 from quickset_engine.speculation.drafters.trained.config import BlockConfig, Reach
 from quickset_engine.speculation.drafters.trained.lattice import LEAST
 from quickset_engine.tree import MAX_ROWS, Tree
@@ -366,6 +367,29 @@ def test_quantised_drafters_share_a_quantised_targets_tables(make_engine, tmp_pa
     assert found[0] == pytest.approx(found[1], abs=1e-3)
 
 
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_a_drafter_is_quantised_beside_a_quantised_target(load, target_of, name):
+    """Random weights of this width lose more to rounding than trained ones do."""
+    engine, exact = load(name)
+    target = Checkpoint(target_of(name))
+    target.quantize(4)  # in name only: the weights that are loaded stay exact
+    model = engine.model
+    rounded = load_trained(Checkpoint(str(FIXTURES / name)), target, model.target, model.backend)
+    shared = []
+    for end in range(5, 64, 5):
+        seq = start(engine, TEXT[:end])
+        ours, theirs = (fresh_guesses(engine, drafter, seq) for drafter in (rounded, exact))
+        shared.append(sum(min(q, theirs.get(t, 0)) for t, q in ours.items()) / sum(theirs.values()))
+        engine.cancel(seq)
+    assert 0.5 < np.mean(shared) < 0.999
+
+
+def test_a_count_of_zero_target_layers_means_unstated(load, tmp_path):
+    config, tensors = stored("lilicorr-nvfp4")
+    folder = write(tmp_path, config | {"num_target_layers": 0}, tensors)
+    assert load("lilicorr-nvfp4", folder)[1].name == "lilicorr"
+
+
 def test_mtp_in_its_other_layouts(load, tmp_path):
     """Converted: no prefix and whole gains. Or with one tensor for each expert."""
     config, raw = stored("mtp-experts")
@@ -469,17 +493,19 @@ def test_a_drafter_that_does_not_fit_is_refused(load, tmp_path, name, settings, 
 def test_auto_falls_back_to_lookup_with_a_warning(make_engine, tmp_path, monkeypatch, caplog):
     config, tensors = stored("dflash")
     del tensors["norm.weight"]
-    monkeypatch.setitem(catalog.PAIRS, "Tiny-1B", write(tmp_path / "drafter", config, tensors))
+    partner = write(tmp_path / "drafter", config, tensors)
+    monkeypatch.setitem(catalog.ENTRIES, "Tiny-1B", {"drafters": [partner]})
     engine = make_engine(write_target(tmp_path / "tiny-1b-4bit", "qwen3"), rows=4)
     assert engine.info.drafter == "lookup"
-    assert "lookup alone" in caplog.text and "norm.weight" in caplog.text
+    assert "Not drafting with" in caplog.text and "norm.weight" in caplog.text
     assert not start(engine, PROMPT).cache.subscribers
 
 
 def test_auto_does_without_a_drafter_that_memory_cannot_hold(
     make_engine, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setitem(catalog.PAIRS, "Tiny-1B", write(tmp_path / "drafter", *stored("dflash")))
+    partner = write(tmp_path / "drafter", *stored("dflash"))
+    monkeypatch.setitem(catalog.ENTRIES, "Tiny-1B", {"drafters": [partner]})
     os.truncate(tmp_path / "drafter" / "model.safetensors", 1 << 30)  # sparse
     model = write_target(tmp_path / "tiny-1b", "qwen3")
     assert make_engine(model, rows=4, memory=1 << 30).info.drafter == "lookup"

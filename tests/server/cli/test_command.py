@@ -75,9 +75,9 @@ def test_a_context_beyond_the_models_is_refused(make_engine, checkpoint):
 def test_auto_takes_the_known_partner_or_lookup(make_engine, checkpoint, tmp_path, monkeypatch):
     assert catalog.drafter_for("HuggingFaceTB/SmolLM2-1.7B-Instruct") == SMALL
     assert make_engine(checkpoint()).info.drafter == "lookup"
-    model = shutil.copytree(checkpoint(), tmp_path / "SmolLM2-1.7B-copy")
+    model = shutil.copytree(checkpoint(), tmp_path / "Tiny-1B-8bit")
     for partner, outcome in (checkpoint(), checkpoint()), (str(tmp_path / "absent"), "lookup"):
-        monkeypatch.setitem(catalog.PAIRS, "SmolLM2-1.7B", partner)
+        monkeypatch.setitem(catalog.ENTRIES, "Tiny-1B", {"drafters": [partner]})
         assert make_engine(str(model)).info.drafter == outcome
 
 

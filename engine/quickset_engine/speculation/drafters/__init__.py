@@ -3,21 +3,25 @@
 import logging
 from collections.abc import Callable
 
+import mlx.core as mx
+
 from ...backends import Backend
 from ...errors import LoadError
 from ...models import Checkpoint, Model, load_model
-from ...models.catalog import drafter_for
+from ...tree import MAX_ROWS
 from .draft_model import ModelDrafter
 from .interface import Ask, Drafter
+from .ladder import candidates
 from .lookup import LookupDrafter
 from .trained import MAX_QUEUED, has_mtp_head, load_trained
 from .watch import Watch
 
-__all__ = ["MAX_QUEUED", "Ask", "Drafter", "Watch", "load_drafters"]
+__all__ = ["MAX_QUEUED", "Ask", "Drafter", "Watch", "candidates", "load_drafters"]
 
 log = logging.getLogger(__name__)
 
 CACHED_BYTES = 32 << 20  # smaller weights stay in the processor's cache
+USUAL_CONTEXT = 8192
 
 
 def load_drafters(
@@ -30,22 +34,26 @@ def load_drafters(
     if choice == "none":
         return choice, []
     if choice == "auto":
-        try:
-            return load_drafters(_partner(target), target, model, backend, require)
-        except LoadError as error:
-            log.warning("Drafting by lookup alone: %s", error)
-            choice = "lookup"
+        *better, choice = candidates(target.name, target.config, has_mtp_head(target))
+        for name in better:
+            try:
+                return load_drafters(name, target, model, backend, require)
+            except LoadError as error:
+                log.warning("Not drafting with %s: %s", name, error)
+        log.info("Drafting by lookup alone. --drafter names a model to draft with")
     if choice == "lookup":
         return choice, [LookupDrafter()]
-    draft = Checkpoint(choice)
+    before, draft = mx.get_active_memory(), Checkpoint(choice)
     if not has_mtp_head(draft):  # of such a checkpoint, the head alone may be read
         require(target.weight_bytes + draft.weight_bytes)
     drafter = load_trained(draft, target, model, backend) or _draft_model(draft, target, backend)
+    log.info(
+        "Drafting with %s (%s), which takes %.0f MB, and %.0f MB more for a conversation of"
+        " %d tokens. --drafter changes that: to another model, lookup or none",
+        *(draft.name, drafter.name, (mx.get_active_memory() - before) / 1e6),
+        *(drafter.footprint(USUAL_CONTEXT, MAX_ROWS) / 1e6, USUAL_CONTEXT),
+    )
     return choice, [LookupDrafter(), drafter]
-
-
-def _partner(target: Checkpoint) -> str:
-    return drafter_for(target.name) or (target.name if has_mtp_head(target) else "lookup")
 
 
 def _draft_model(draft: Checkpoint, target: Checkpoint, backend: Backend) -> Drafter:

@@ -17,6 +17,8 @@ from .weights import read_tensors
 
 __all__ = ["MAX_QUEUED", "has_mtp_head", "load_trained"]
 
+BITS = 4  # beside a quantised target, whose passes would otherwise cost little more than a step
+
 
 def has_mtp_head(checkpoint: Checkpoint) -> bool:
     """Whether a Qwen3.5 model has kept its own head."""
@@ -38,11 +40,11 @@ def load_trained(
     assert isinstance(model, TreeModel)
     _require_fit(draft, target, model, config)
     with draft.reading("weights"):
-        tensors = read_tensors(draft.folder)
+        tensors, bits = read_tensors(draft.folder), BITS if target.bits else None
         return (
-            BlockDrafter(config, tensors, model, backend)
+            BlockDrafter(config, tensors, model, backend, bits)
             if config
-            else mtp.MtpDrafter(draft.text_config, mtp.arrange(tensors), model, backend)
+            else mtp.MtpDrafter(draft.text_config, mtp.arrange(tensors), model, backend, bits)
         )
 
 
@@ -67,7 +69,7 @@ def _require_fit(
         ("vocab_size", target.vocab),
         ("num_target_layers", layers),
     ):
-        if stated.get(key, actual) != actual:
+        if (stated.get(key) or actual) != actual:  # ModelOpt writes 0 for a count it lacks
             raise LoadError(f"{refusal}: its {key} is {stated[key]}, but the model has {actual}")
     for tap in config.taps if config else ():
         if not EMBEDDING <= tap < layers:

@@ -60,7 +60,12 @@ class BlockDrafter(TappingDrafter):
     breadth = 0
 
     def __init__(
-        self, config: BlockConfig, published: Tensors, target: TreeModel, backend: Backend
+        self,
+        config: BlockConfig,
+        published: Tensors,
+        target: TreeModel,
+        backend: Backend,
+        bits: int | None = None,
     ) -> None:
         self.name, self.taps = config.kind, config.taps
         self._config, self._target, self._backend = config, target, backend
@@ -69,7 +74,11 @@ class BlockDrafter(TappingDrafter):
         self._dtype = mx.bfloat16 if self._target_dtype == mx.float16 else self._target_dtype
         self._module, tensors = build(config, published)
         published.clear()
-        weights.install(self._module, tensors, self._dtype, backend)
+        weights.install(self._module, tensors, self._dtype, backend, bits)
+        self._scale = config.settings.get("input_embedding_scale", default=1)
+        if "embed_tokens" not in self._module:  # Gemma scales its embeddings outside the table
+            owners = (m for m in target.module.modules() if hasattr(m, "embed_scale"))
+            self._scale *= next((owner.embed_scale for owner in owners), 1)
         if "d2t" in self._module:
             tokens = self._tokens_of(mx.arange(config.draft_vocab))
             if tokens.min() < 0 or tokens.max() >= config.vocab:
@@ -77,12 +86,15 @@ class BlockDrafter(TappingDrafter):
         windows = [layer.window for layer in config.layers]
         width = len(config.taps) * config.width
         super().__init__(windows, width, self._dtype, needs_newest=config.kind == "lilicorr")
-        mx.eval(self._lattices([self._specimen], [0], [None]))  # so that a fault shows at load
+        mx.eval(
+            self._lattices([self._specimen], [0], [None], config.depths)
+        )  # so that a fault shows at load
 
     def step(self, asks: Sequence[Ask]) -> None:
         contexts = [seq.drafting[self.name] for seq, _ in asks]
         anchors = [seq.tokens[-1] for seq, _ in asks]
-        lattices = self._lattices(contexts, anchors, [seq.sampler for seq, _ in asks])
+        depths = self._config.depths
+        lattices = self._lattices(contexts, anchors, [seq.sampler for seq, _ in asks], depths)
         mx.eval(lattices)
         for (_, (root,)), lattice in zip(asks, lattices, strict=True):
             root.offer(self.name, lattice.offer())
@@ -94,9 +106,16 @@ class BlockDrafter(TappingDrafter):
             layer.self_attn.store(rows, current)
 
     def _lattices(
-        self, contexts: list[TappedContext], anchors: list[int], samplers: Sequence[Sampler | None]
+        self,
+        contexts: list[TappedContext],
+        anchors: list[int],
+        samplers: Sequence[Sampler | None],
+        depths: int,
     ) -> list[Lattice]:
-        """One pass for all sequences. A shorter block would change every slot, so none is cut."""
+        """One pass for all sequences.
+
+        A shorter block would change every slot. So all slots run, and only `depths` are scored.
+        """
         config, settings = self._config, self._config.settings
         masks = [settings.get("mask_token_id")] * (config.block_size - 1)
         blocks = mx.array([[anchor, *masks] for anchor in anchors])
@@ -105,8 +124,10 @@ class BlockDrafter(TappingDrafter):
         caches, counts = [c.cache for c in contexts], [c.num_computed for c in contexts]
         current = BlockPass(caches, counts, config.block_size, self._backend)
         rows = self._module.contexts([context.uncomputed for context in contexts])
-        x = self._embed(blocks) * settings.get("input_embedding_scale", default=1)
+        x = self._embed(blocks) * self._scale
         hidden = self._module(x, rows, current)[:, -config.depths :]
+        if config.kind != "lilicorr":  # whose candidates attend to those of all depths
+            hidden = hidden[:, :depths]
         logits = self._logits(hidden)
         tools = self._backend, self._embed, self._tokens_of
         perturbs = map(self._perturb, samplers, contexts)

@@ -93,12 +93,18 @@ class MtpDrafter(TappingDrafter):
     breadth = 4
 
     def __init__(
-        self, text_config: Json, tensors: Tensors, target: TreeModel, backend: Backend
+        self,
+        text_config: Json,
+        tensors: Tensors,
+        target: TreeModel,
+        backend: Backend,
+        bits: int | None = None,
     ) -> None:
         self.taps = (target.num_layers,)
         self._target, self._backend = target, backend
         self._module = Head(text_config)
-        weights.install(self._module, tensors, dtype := target.embed(mx.array([0])).dtype, backend)
+        dtype = target.embed(mx.array([0])).dtype
+        weights.install(self._module, tensors, dtype, backend, bits)
         windows = [None] * len(self._module.layers)
         super().__init__(windows, text_config["hidden_size"], dtype, needs_newest=True)
 

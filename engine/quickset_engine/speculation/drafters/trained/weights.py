@@ -18,6 +18,8 @@ Tensors = dict[str, mx.array]
 
 # ModelOpt's scales for activations and caches, which Quickset leaves unquantised.
 ACTIVATION_SCALES = re.compile(r"\.(input|k|v)_scale$")
+# Small, and sensitive to rounding: convolutions, routers, and all heads but DSpark's wide tables.
+DELICATE = re.compile(r"_conv\.|^head\.(?!markov_w)|\.(shared_expert_)?gate$")
 
 
 def read_tensors(folder: Path) -> Tensors:
@@ -36,17 +38,33 @@ def renamed(tensors: Tensors, rules: Mapping[str, str]) -> Tensors:
     return tensors
 
 
-def install(module: seam.Module, tensors: Tensors, dtype: mx.Dtype, backend: Backend) -> None:
+def install(
+    module: seam.Module, tensors: Tensors, dtype: mx.Dtype, backend: Backend, bits: int | None
+) -> None:
     """Give `module` its weights and Quickset's ops. This empties `tensors`, to free them early."""
     factors = fit(module, tensors)
     module.load_weights(list(tensors.items()))
     tensors.clear()
     module.set_dtype(dtype)
+    if bits:
+        quantize(module, bits)
     module.eval()
     seam.install_ops(module, backend, attend)
     for path, layer in module.named_modules():
         if path in factors:
             seam.wrap(layer, "__call__", lambda call, x, by=factors[path]: call(x) * by)
+
+
+def quantize(module: seam.Module, bits: int) -> None:
+    """Lazily, and only the matrices that are still floats."""
+
+    def packing(path: str, layer: seam.Module) -> Any:
+        if not hasattr(layer, "to_quantized") or DELICATE.search(path):
+            return False
+        group = next((size for size in (64, 32) if layer.weight.shape[-1] % size == 0), None)
+        return group and {"group_size": group, "bits": bits}
+
+    nn.quantize(module, class_predicate=packing)
 
 
 def fit(module: seam.Module, tensors: Tensors) -> dict[str, float]:
