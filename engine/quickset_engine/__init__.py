@@ -10,6 +10,7 @@ from .logprobs import Logprob
 from .options import Options
 from .request import ModelInfo, Request, Stats, Timings, Update
 from .sampling import Sampling
+from .sampling.limits import ThoughtBudget
 from .seq import Seq
 from .trace import Trace
 
@@ -25,6 +26,7 @@ __all__ = [
     "Sampling",
     "Seq",
     "Stats",
+    "ThoughtBudget",
     "Timings",
     "Trace",
     "Update",

@@ -12,6 +12,7 @@ from .logprobs import Logprob, measure
 from .models import Segment
 from .options import Options
 from .request import Request, Stats, Update, ms_since
+from .sampling.limits import Limit, MinTokens, ThoughtLimit
 from .sampling.output import OutputProcessor, decoder
 from .scheduling.scheduler import Scheduler
 from .seq import Seq
@@ -85,14 +86,19 @@ class Engine:
     def submit(self, request: Request) -> Seq:
         self.info.admit(request)
         room = self.info.capacity - len(request.prompt)
+        ends = {*request.stop_tokens, *(() if request.ignore_eos else self.tokenizer.eos_token_ids)}
         output = OutputProcessor(
             decoder(self.tokenizer, self.model.special.difference(request.markers)),
-            eos=() if request.ignore_eos else self.tokenizer.eos_token_ids,
+            eos=ends,
             stops=request.stop,
             max_tokens=min(request.max_tokens or room, room),
             context=request.prompt[-4:] if request.continues else (),
+            min_tokens=request.min_tokens,
         )
-        seq = Seq(request, output, self.model.target.new_cache(), self.info.vocab)
+        limits: list[Limit] = [MinTokens(request.min_tokens, ends)] if request.min_tokens else []
+        if request.thought:
+            limits.append(ThoughtLimit(request.thought, self.tokenizer, self.vocabulary))
+        seq = Seq(request, output, self.model.target.new_cache(), self.info.vocab, limits)
         for drafter in self.planner.drafters:
             seq.add_drafter(drafter.name, drafter.new_state)
         self.scheduler.waiting.append(seq)

@@ -8,6 +8,7 @@ from .errors import RequestError
 from .grammar import Grammar
 from .logprobs import MAX_TOP, Logprob
 from .sampling import Sampling
+from .sampling.limits import ThoughtBudget
 from .sampling.output import FinishReason
 from .trace import Trace
 
@@ -29,12 +30,17 @@ class Request:
     continues: bool = False  # the text goes on from the prompt's, so a leading space is kept
     trace: bool = False  # each update is to come with its round's tree
     arrival: float = field(default_factory=time.perf_counter)
+    min_tokens: int = 0  # so many come before any end of sequence, stop token or stop string
+    stop_tokens: Collection[int] = ()  # more ends of sequence, which `ignore_eos` leaves alone
+    thought: ThoughtBudget | None = None
 
     def __post_init__(self) -> None:
         if not self.prompt:
             raise RequestError("the prompt is empty", "prompt")
         if self.max_tokens is not None and self.max_tokens < 1:
             raise RequestError(f"max_tokens must be 1 or more, not {self.max_tokens}", "max_tokens")
+        if not 0 <= self.min_tokens <= (self.max_tokens or self.min_tokens):
+            raise RequestError("min_tokens must lie between 0 and max_tokens", "min_tokens")
         if isinstance(self.stop, str) or not all(self.stop):
             raise RequestError("stop must be a list of strings, none of them empty", "stop")
         if not 0 <= (self.logprobs or 0) <= MAX_TOP:
@@ -70,6 +76,7 @@ class ModelInfo:
             ("prompt", request.prompt),
             ("prediction", request.prediction),
             ("logit_bias", request.sampling.logit_bias),
+            ("stop_token_ids", request.stop_tokens),
         ):
             if ids and not 0 <= min(ids) <= max(ids) < self.vocab:
                 raise RequestError(

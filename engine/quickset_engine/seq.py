@@ -12,6 +12,7 @@ from .cache.prefixes import Prefix, as_array
 from .errors import one_line
 from .logprobs import Logprob
 from .request import Request, Timings, Update, ms_since
+from .sampling.limits import Limit
 from .sampling.output import FinishReason, OutputProcessor
 from .sampling.sampler import Sampler
 from .speculation.prediction import Prediction
@@ -36,7 +37,14 @@ class Seq:
     - the rest are uncomputed. Once the prompt is through, that is one token: the anchor.
     """
 
-    def __init__(self, request: Request, output: OutputProcessor, cache: Cache, vocab: int) -> None:
+    def __init__(
+        self,
+        request: Request,
+        output: OutputProcessor,
+        cache: Cache,
+        vocab: int,
+        limits: Sequence[Limit] = (),
+    ) -> None:
         self.request = request
         self.vocab = vocab
         self.tokens = list(request.prompt)
@@ -44,7 +52,9 @@ class Seq:
         self.finish_reason: FinishReason | None = None  # `finish` alone sets it
         self.pend_path: list[int] = []
         self._adopt(cache, {})
-        self.sampler = Sampler(request.sampling, request.choice, request.prompt, request.grammar)
+        self.sampler = Sampler(
+            request.sampling, request.choice, request.prompt, request.grammar, limits
+        )
         self.prediction = Prediction(request.prediction) if request.prediction else None
         self.prompt_logprobs: list[Logprob] = []
         self.output = output

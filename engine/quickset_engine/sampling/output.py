@@ -24,25 +24,33 @@ class Detokenizer:
 
     def __init__(self, decode: Decode, context: Sequence[int] = ()) -> None:
         self._decode = decode
-        self._window = list(context)
-        self._lead = len(context)  # tokens at the start of the window that are only context
-        self._sent = len(decode(self._window).rstrip("\ufffd"))  # characters of the window's text
+        self._lead = list(context)  # tokens that are only context
+        while "\ufffd" in decode(self._lead):  # it is cut inside a character
+            del self._lead[0]
+        self._lead_text = decode(self._lead)
+        self._fresh: list[int] = []
+        self._sent = 0  # characters of the fresh tokens' text
 
     def push(self, token: int) -> str:
-        self._window.append(token)
-        text = self._decode(self._window)
+        self._fresh.append(token)
+        text = self._text()
         whole = text.rstrip("\ufffd")
         piece = whole[self._sent :]
         self._sent += len(piece)
         if piece and whole == text:
-            del self._window[: self._lead]
-            self._lead = len(self._window)
-            self._sent = len(self._decode(self._window))
+            self._lead, self._fresh, self._sent = self._fresh, [], 0
+            self._lead_text = self._decode(self._lead)
         return piece
 
     def finish(self) -> str:
         """What was held back in case more bytes came."""
-        return self._decode(self._window)[self._sent :]
+        return self._text()[self._sent :]
+
+    def _text(self) -> str:
+        """With byte fallback, one stray byte spoils all the byte tokens before it."""
+        text = self._decode(self._lead + self._fresh)
+        is_intact = text.startswith(self._lead_text)
+        return text[len(self._lead_text) :] if is_intact else self._decode(self._fresh)
 
 
 class StopMatcher:
@@ -85,10 +93,12 @@ class OutputProcessor:
         stops: Sequence[str],
         max_tokens: int,
         context: Sequence[int] = (),
+        min_tokens: int = 0,
     ) -> None:
         self._detokenizer = Detokenizer(decode, context)
         self._matcher = StopMatcher(stops)
         self._eos = eos
+        self._unstoppable = min_tokens
         self.remaining = max_tokens
 
     @property
@@ -103,7 +113,8 @@ class OutputProcessor:
         piece = "" if is_eos else self._detokenizer.push(token)
         if is_eos or self.remaining == 0:
             reason = "stop" if is_eos else "length"
-            text = self._matcher.push(piece + self._detokenizer.finish()) + self._matcher.finish()
-        else:
-            text = self._matcher.push(piece)
+            piece += self._detokenizer.finish()
+        self._unstoppable -= 1
+        text = piece if self._unstoppable >= 0 else self._matcher.push(piece)
+        text += self._matcher.finish() if reason else ""
         return text, reason if self._matcher.matched is None else "stop"

@@ -1,4 +1,4 @@
-"""Logits processors, which go by each row's own path: penalties, bias and a grammar's mask."""
+"""Logits processors, which go by each row's own path: penalties, bias and masks."""
 
 import math
 from collections import Counter
@@ -9,8 +9,9 @@ import mlx.core as mx
 import numpy as np
 
 from ..backends import Backend
-from ..grammar import Guide
+from ..grammar import Guide, Mask
 from ..tree import Path
+from .limits import Limit
 from .settings import Sampling
 
 
@@ -57,8 +58,22 @@ class Penalties:
         return mx.put_along_axis(logits, columns, values + mx.array(shifts[:, :known]), axis=1)
 
 
-def mask(backend: Backend, logits: mx.array, guide: Guide, paths: Sequence[Path]) -> mx.array:
-    allowed: Any = np.stack([guide.allowed(path)[: logits.shape[-1]] for path in paths])
+def mask(
+    backend: Backend,
+    logits: mx.array,
+    guide: Guide | None,
+    limits: Sequence[Limit],
+    paths: Sequence[Path],
+) -> mx.array:
+    def row(path: Path) -> Mask:
+        tokens = guide.allowed(path) if guide else np.ones(logits.shape[-1], np.bool_)
+        for limit in limits:
+            tokens = limit.narrow(path, tokens) if limit.binds(path) else tokens
+        return tokens[: logits.shape[-1]]
+
+    if not (guide or any(limit.binds(path) for limit in limits for path in paths)):
+        return logits
+    allowed: Any = np.stack([row(path) for path in paths])
     logits = logits[:, : allowed.shape[1]]  # a config may not say how far the logits are padded
     if backend.traits.fast_select:
         return mx.where(mx.array(allowed), logits, -math.inf)

@@ -11,6 +11,7 @@ import numpy as np
 from ..backends import Backend
 from ..grammar import Grammar
 from ..tree import Path
+from .limits import Limit
 from .processors import Penalties, mask
 from .settings import Sampling
 
@@ -32,6 +33,7 @@ class Sampler:
         choice: int = 0,
         prompt: Sequence[int] = (),
         grammar: Grammar | None = None,
+        limits: Sequence[Limit] = (),
     ) -> None:
         self.sampling = sampling
         self.is_greedy = sampling.temperature < GREEDY_BELOW
@@ -39,7 +41,8 @@ class Sampler:
         self._stream = struct.pack("<qq", seed, choice)
         self.guide = grammar.new_guide() if grammar else None
         self._penalties = Penalties(sampling, prompt) if sampling.has_penalties else None
-        self.needs_paths = bool(self.guide or self._penalties)
+        self._limits = limits
+        self.needs_paths = bool(self.guide or self._penalties or limits)
 
     def advance(self, tokens: Sequence[int]) -> None:
         """Take in tokens that the reply has gained."""
@@ -47,6 +50,8 @@ class Sampler:
             self.guide.advance(tokens)
         if self._penalties:
             self._penalties.advance(tokens)
+        for limit in self._limits:
+            limit.advance(tokens)
 
     def scores(
         self,
@@ -62,8 +67,8 @@ class Sampler:
         """
         if paths and self._penalties:
             logits = self._penalties.apply(logits, paths)
-        if paths and self.guide:
-            logits = mask(backend, logits, self.guide, paths)
+        if paths:
+            logits = mask(backend, logits, self.guide, self._limits, paths)
         if self.is_greedy:
             return logits
         keys = np.frombuffer(b"".join(map(self._key, positions)), "<u4").reshape(-1, 2)

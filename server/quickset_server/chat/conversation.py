@@ -40,6 +40,8 @@ class Chat:
     template_options: Mapping[str, Any] = field(default_factory=dict)
     prediction: str = ""
     continues: bool = False  # the reply goes on from the last message, which is the assistant's
+    schema_is_strict: bool = False  # its objects then have only the listed properties
+    grammar: str | None = None  # in place of a schema: a whole one, in llguidance's Lark
 
     def __post_init__(self) -> None:
         names = {tool.name for tool in self.tools}
@@ -78,6 +80,9 @@ class Settings:
     logprobs: int | None = None  # how many alternatives to list
     trace: bool = False
     note: str = ""  # for the log
+    min_tokens: int = 0
+    stop_tokens: Sequence[int] = ()
+    thought_budget: int | None = None  # in tokens
 
 
 def message(role: str, content: str, **others: Any) -> Json:

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer, decoders, models
 
 from helpers import Script, run
 from quickset_engine import Request
-from quickset_engine.sampling.output import StopMatcher
+from quickset_engine.sampling.output import Detokenizer, StopMatcher
 
 EOS = "<|im_end|>"
 
@@ -88,3 +89,20 @@ def test_the_matcher_agrees_with_searching_the_whole_text():
             if hits:
                 break
         assert sent + matcher.finish() == seen[: min(hits, default=None)]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply", "text"),
+    [
+        ("日本".encode(), "語".encode(), "語"),
+        ("日本".encode(), "語".encode()[:1], "\ufffd"),
+        ("🦊é".encode(), b"ab", "ab"),
+        ("\ufffd".encode(), b"ab", "ab"),
+        ("日".encode()[:2], "本".encode(), "本"),
+    ],
+)
+def test_the_prompts_end_never_spoils_a_reply_with_byte_fallback(prompt, reply, text):
+    tokenizer = Tokenizer(models.BPE({f"<0x{n:02X}>": n for n in range(256)}, []))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    detokenizer = Detokenizer(tokenizer.decode, list(prompt[-4:]))
+    assert "".join(map(detokenizer.push, reply)) + detokenizer.finish() == text
