@@ -23,13 +23,13 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Any, size: int) -> None:
         self._tokenizer = tokenizer
-        self._size = max(size, len(tokenizer))
+        self.size = max(size, len(tokenizer))
 
     @cached_property
     def _tokens(self) -> LLTokenizer:
         try:
             source = self._tokenizer.backend_tokenizer.to_str()
-            return LLTokenizer(source, self._size, sorted(self._tokenizer.eos_token_ids))
+            return LLTokenizer(source, self.size, sorted(self._tokenizer.eos_token_ids))
         except (AttributeError, ValueError) as error:
             raise RequestError(
                 f"this model's tokenizer allows no grammars or logprobs: {one_line(error)}", "model"
@@ -37,6 +37,13 @@ class Vocabulary:
 
     def bytes_of(self, token: int) -> bytes:
         return self._tokens.decode_bytes([token])
+
+    def tokens_of(self, text: bytes) -> list[int]:
+        """Of text that may begin or end anywhere, so with no opening token or space added."""
+        return self._tokens.tokenize_bytes(text)
+
+    def is_control(self, token: int) -> bool:
+        return self._tokens.is_special_token(token)
 
     def load(self) -> None:
         """Build the tables now. It takes a moment, which the first use would spend otherwise."""

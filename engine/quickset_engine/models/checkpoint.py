@@ -12,6 +12,7 @@ from typing import Any
 from mlx_lm import utils
 
 from ..errors import LoadError, one_line
+from ..grammar import Vocabulary
 from . import metadata
 from .locating import WEIGHTS, locate
 
@@ -64,6 +65,10 @@ class Checkpoint:
         with self.reading("tokenizer"), _plain_path(self.folder) as folder:
             options = {"trust_remote_code": False}
             return utils.load_tokenizer(folder, options, metadata.eos_tokens(folder))
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer, self.vocab)
 
     def lazy_model(self) -> Any:
         with _plain_path(self.folder) as folder:

@@ -1,6 +1,7 @@
 """How a row's logits become the target's choice of token."""
 
 import hashlib
+import math
 import secrets
 import struct
 from collections.abc import Sequence
@@ -76,5 +77,19 @@ class Sampler:
         top_k = s.top_k if s.top_k < logits.shape[-1] else 0
         return backend.perturb(logits, mx.array(keys), s.temperature, top_k, s.top_p, s.min_p)
 
+    def noise(self, position: int, tokens: Sequence[int]) -> list[float]:
+        """What `scores` adds to these tokens' logits, for a drafter that has only a few of them."""
+        low, high = struct.unpack("<II", self._key(position))
+        bits = (_mix(_mix(token ^ low) + high & 0xFFFFFFFF) for token in tokens)
+        uniforms = (((word >> 1) + 0.5) * 2.0**-31 for word in bits)
+        return [-self.sampling.temperature * math.log(-math.log1p(-u)) for u in uniforms]
+
     def _key(self, position: int) -> bytes:
         return hashlib.blake2b(self._stream + struct.pack("<q", position), digest_size=8).digest()
+
+
+def _mix(h: int) -> int:
+    """MurmurHash3's 32-bit finaliser, as the back ends have it."""
+    h = (h ^ h >> 16) * 0x85EBCA6B & 0xFFFFFFFF
+    h = (h ^ h >> 13) * 0xC2B2AE35 & 0xFFFFFFFF
+    return h ^ h >> 16

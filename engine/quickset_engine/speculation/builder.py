@@ -32,7 +32,8 @@ class Node:
         self.parent = parent
         self.depth: int = parent.depth + 1 if parent else 0
         self.sources: tuple[str, ...] = ()  # that guessed this token
-        self.evidence = 0.0  # their logit q, summed
+        self.logits: dict[str, float] = {}  # each one's latest logit q
+        self.evidence = 0.0  # those, summed
         self.p = 1.0  # calibrated: the chance of acceptance if the parent is accepted
         self.score = 1.0  # the product of p along the path, as of the last `best`
         self.asked: list[str] = []  # sources that have had their say about the children
@@ -40,13 +41,16 @@ class Node:
         self.children: dict[int, Node] = {}
         self.ranked: list[Node] = []
         self.is_forced = False  # the grammar allows no other token here
+        self.reach = MAX_ROWS  # of a root: how deep its tree is likely to go, at most
 
     @property
     def path(self) -> Path:
         return (*self.parent.path, self.token) if self.parent else ()
 
     def offer(self, source: str, offer: Offer) -> None:
-        self.asked.append(source)
+        """A source that learns better may offer again. Its later q for a token then counts."""
+        if source not in self.asked:
+            self.asked.append(source)
         self.offers.append((source, offer))
 
 
@@ -116,11 +120,9 @@ class Draft:
                 child = node.children.get(token) or node.children.setdefault(
                     token, Node(token, node)
                 )
-                if source in child.sources:
-                    continue
-                child.sources += (source,)
-                child.evidence += evidence
-                if more:
+                child.logits[source] = evidence
+                child.sources, child.evidence = tuple(child.logits), sum(child.logits.values())
+                if more and source not in child.asked:
                     child.offer(source, more)
         node.offers.clear()
         for child in node.children.values():

@@ -1,7 +1,7 @@
 """The first half of a round: run the drafters while they pay, then choose each sequence's tree."""
 
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -13,6 +13,7 @@ from .builder import Draft, Node
 from .drafters import MAX_QUEUED, Ask, Drafter, Watch
 
 FLOOR = 0.01  # a less probable node never pays for its row
+LEAST_REACH, REACH_MEMORY = 7, 4  # depths, and rounds
 
 
 @dataclass
@@ -48,6 +49,7 @@ class Planner:
         self._chain = chain
         self._max_nodes = (rows or budget.counts[-1]) - 1
         self._floor = 0.0 if rows else FLOOR
+        self._reaches = deque([LEAST_REACH], REACH_MEMORY)
         self._watch = Watch([drafter.name for drafter in drafters if not drafter.is_free])
 
     def save(self) -> None:
@@ -55,14 +57,14 @@ class Planner:
             self._file.save(self.budget)
 
     def catch_up(self, seq: Seq) -> None:
-        """Flush a sequence, and let its drafters catch up with it.
+        """Flush a sequence, and let the drafters that keep pace with the target catch up.
 
-        During prefill that keeps the stream from stalling after its first token. A drafter that is
-        being skipped is left behind, unless the target's hidden states are piling up for it.
+        Those are the free ones, and one for which the target's hidden states are piling up. A draft
+        model waits until it is next asked, so that it never delays a first token.
         """
         seq.flush()
         for drafter in self.drafters:
-            if seq.num_queued or not self.budget.ledgers[drafter.name].skipped:
+            if seq.num_queued or drafter.is_free:
                 self._catch_up(drafter, seq)
 
     def propose(self, seqs: Sequence[Seq]) -> Plan:
@@ -87,6 +89,8 @@ class Planner:
                 seq.drop_drafter(source, error)
             if not seq.sampler.needs_paths:  # a grammar or a bias can foil any drafter
                 self._watch.observe(draft.root, tokens[0])
+        # Trees go deeper than usual only while the reply follows them most of the way.
+        self._reaches.append(max(LEAST_REACH, 2 * (max(map(len, emitted)) - 1)))
         if not self._rows:
             rows, total = sum(map(len, plan.trees)), sum(map(len, emitted))
             self.budget.record(rows, verify_ms, plan.steps_ms, total)
@@ -95,7 +99,9 @@ class Planner:
         calibration = self.budget.calibrations["greedy" if seq.sampler.is_greedy else "sampled"]
         max_depth = min(seq.output.remaining - 1, self._max_nodes)
         guide = seq.sampler.guide
-        return Draft(seq.tokens[-1], calibration, max_depth, self._chain, guide, seq.vocab)
+        draft = Draft(seq.tokens[-1], calibration, max_depth, self._chain, guide, seq.vocab)
+        draft.root.reach = max_depth if self._rows else min(max_depth, max(self._reaches))
+        return draft
 
     def _run(self, drafter: Drafter, plan: Plan) -> None:
         budgeted = not (self._rows or drafter.is_free)

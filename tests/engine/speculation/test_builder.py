@@ -99,3 +99,12 @@ def test_lookup_prefers_the_longer_match_and_the_more_frequent():
 
 def test_lookup_follows_a_loop_past_the_end_of_the_text():
     assert lookup([9, 1, 2, 1, 2], 5)[0][-1] == (1, 2, 1, 2, 1)
+
+
+def test_a_source_may_think_again():
+    draft = draft_of(model={(1,): 0.9, (1, 5): 0.5}, lookup={(1,): 0.5})
+    assert paths(draft, draft.best(2)) == [(1,), (1, 5)]
+    draft.root.offer("model", offer({(1,): 0.1, (2,): 0.8}))
+    assert paths(draft, nodes := draft.best(3)) == [(2,), (1,), (1, 5)]
+    assert (nodes[1].p, nodes[1].sources) == (pytest.approx(0.1), ("model", "lookup"))
+    assert draft.root.asked == ["model", "lookup"]

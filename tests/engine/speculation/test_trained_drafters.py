@@ -384,6 +384,28 @@ def test_a_drafter_is_quantised_beside_a_quantised_target(load, target_of, name)
     assert 0.5 < np.mean(shared) < 0.999
 
 
+@pytest.mark.parametrize(("rows", "depths"), [(3, 2), (8, 4)])
+def test_only_the_depths_that_a_tree_can_reach_are_scored(load, rows, depths):
+    engine, _ = load("dflash", rows=rows)
+    target, shapes = engine.model.target, []
+    target.head = lambda hidden, head=target.head: shapes.append(hidden.shape[1]) or head(hidden)
+    start(engine, PROMPT)
+    engine.step()
+    assert shapes == [depths]
+
+
+def test_under_the_budget_deep_slots_are_scored_only_after_long_paths(load):
+    engine, _ = load("dflash", rows=None)
+    seq, planner = start(engine, PROMPT), engine.planner
+    seq.commit()
+    reaches = []
+    for emitted in 1, 8, 15, 1, 1, 1, 1, 1:
+        plan = planner.propose([seq])
+        reaches.append(plan.drafts[0].root.reach)
+        planner.learn(plan, [[0] * emitted], 1.0)
+    assert reaches == [7, 7, 14, 28, 28, 28, 28, 7]
+
+
 def test_a_count_of_zero_target_layers_means_unstated(load, tmp_path):
     config, tensors = stored("lilicorr-nvfp4")
     folder = write(tmp_path, config | {"num_target_layers": 0}, tensors)

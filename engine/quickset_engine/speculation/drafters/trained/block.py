@@ -93,7 +93,7 @@ class BlockDrafter(TappingDrafter):
     def step(self, asks: Sequence[Ask]) -> None:
         contexts = [seq.drafting[self.name] for seq, _ in asks]
         anchors = [seq.tokens[-1] for seq, _ in asks]
-        depths = self._config.depths
+        depths = max(root.reach for _, (root,) in asks)
         lattices = self._lattices(contexts, anchors, [seq.sampler for seq, _ in asks], depths)
         mx.eval(lattices)
         for (_, (root,)), lattice in zip(asks, lattices, strict=True):
