@@ -84,9 +84,11 @@ class CpuKernels:
         scale: float,
         window: int | None,
         sinks: mx.array | None,
+        softcap: float = 0.0,
+        reach: mx.array | None = None,
     ) -> mx.array:
         out: mx.array = self._native.attention(
-            queries, keys, values, layout.parents, past, scale, window or 0, sinks
+            queries, keys, values, layout.parents, past, scale, window or 0, sinks, softcap, reach
         )
         return out
 

@@ -117,15 +117,17 @@ def test_attention_is_right_and_depends_on_the_path_alone(kernels, seed):
     sinks = normal(rng, dtype, kv_heads * group) if seed % 5 == 0 else None
     queries = normal(rng, dtype, 1, kv_heads * group, len(tree), dim)
     keys, values = (normal(rng, dtype, 1, kv_heads, past + len(tree), dim) for _ in range(2))
-    rest = dim**-0.5, window, sinks
+    rest = dim**-0.5, window, sinks, 1.5 if seed % 5 == 1 else 0.0
+    reach = (past + mx.array(tree.depths)) % window + 1 if seed % 4 == 3 else None
 
-    out = kernels.attention(queries, keys, values, Layout(tree), past, *rest)
-    expected = reference.attention(queries, keys, values, Layout(tree), past, *rest)
+    out = kernels.attention(queries, keys, values, Layout(tree), past, *rest, reach)
+    expected = reference.attention(queries, keys, values, Layout(tree), past, *rest, reach)
     checks.compare(out, expected, checks.TOLERANCES[dtype])
     for row in range(len(tree)):
         slots = mx.array([*range(past), *(past + r for r in tree.path(row))])
         own = queries[:, :, row : row + 1], keys[:, :, slots], values[:, :, slots]
-        alone = kernels.attention(*own, Layout(Tree.chain([0])), slots.size - 1, *rest)
+        own_reach = None if reach is None else reach[row : row + 1]
+        alone = kernels.attention(*own, Layout(Tree.chain([0])), slots.size - 1, *rest, own_reach)
         assert mx.array_equal(alone[:, :, 0], out[:, :, row])
 
 

@@ -111,16 +111,18 @@ void add_product(Matrix sums, Matrix x, Operand<W, Stored> o, int rows) {
 
 // Turns the scores of `node`, for the slots from `begin` to `end`, into unnormalised weights, and
 // returns their sum. The tree's first `trunk` nodes are a chain, so they need no moving.
-float weigh(const Attention& a, int trunk, int node, float sink, float* scores, int begin,
-            int end) {
+float weigh(const Attention& a, int trunk, int node, int window, float sink, float* scores,
+            int begin, int end) {
   static thread_local std::vector<int> branch;  // the path beyond the trunk, deepest node first
   branch.clear();
   for (; node >= trunk; node = a.parents[node]) branch.push_back(a.past + node - begin);
   const int fork = a.past + node + 1 - begin, length = branch.size(), last = fork + length;
-  const int first = a.window ? std::max(0, last - a.window) : 0;
+  const int first = window ? std::max(0, last - window) : 0;
 
   for (int i = 0; i < length; ++i) scores[fork + i] = scores[branch[length - 1 - i]];
   float* seen = scores + first;
+  for (int i = 0, count = last - first; a.softcap && i < count; i += kLanes)
+    store(seen + i, tanh(load(seen + i, count - i) / a.softcap) * a.softcap, count - i);
   const float peak = std::max(sink, max_of(seen, last - first));
   const float sum = exponentiate(seen, last - first, peak, 1, seen) + std::exp(sink - peak);
   std::fill(scores, seen, 0.0f);
@@ -167,7 +169,8 @@ void attend(const Attention& a, int trunk, int kv_head, int first, int count, Bu
   for (int q = 0; q < count; ++q) {
     float sink = -INFINITY;
     if (sinks.data) read_floats(sinks, head(q), 1, &sink);
-    totals[q] = weigh(a, trunk, node(q), sink, scores[q], begin, end);
+    const int window = a.reach ? a.reach[row(q)] : a.window;
+    totals[q] = weigh(a, trunk, node(q), window, sink, scores[q], begin, end);
   }
 
   std::fill(sums[0], sums[count], 0.0f);

@@ -5,7 +5,8 @@ namespace quickset {
 namespace {
 
 array attention_op(const array& queries, const array& keys, const array& values,
-                   const array& parents, int past, float scale, int window, const Optional& sinks) {
+                   const array& parents, int past, float scale, int window, const Optional& sinks,
+                   float softcap, const Optional& reach) {
   require(queries.ndim() == 4 && keys.ndim() == 4 && queries.shape(0) == 1 && keys.shape(0) == 1 &&
               values.shape() == with_width(keys.shape(), values.shape(-1)),
           "attention: expected arrays of shape [1, heads, rows, dim]");
@@ -18,22 +19,27 @@ array attention_op(const array& queries, const array& keys, const array& values,
                         .past = past,
                         .nodes = int(parents.size()),
                         .window = window,
-                        .scale = scale};
+                        .scale = scale,
+                        .softcap = softcap};
   require(shape.heads % shape.kv_heads == 0 && queries.shape(3) == shape.key_dim,
           "attention: the queries do not fit the keys");
   require(past >= 0 && shape.rows <= shape.nodes && past + shape.nodes <= shape.capacity,
           "attention: the tree does not fit the cache");
   require(!sinks || sinks->size() == size_t(shape.heads), "attention: one sink per head");
+  require(!reach || reach->size() == size_t(shape.rows), "attention: one reach per row");
   const mx::Dtype stored = common_type(keys, values);
   const mx::Dtype dtype = mx::promote_types(floats(queries).dtype(), stored);
   std::vector<array> inputs{queries, mx::astype(keys, stored), mx::astype(values, stored),
                             mx::astype(parents, mx::int32)};
+  const bool has_reach = reach.has_value();
+  if (reach) inputs.push_back(mx::astype(*reach, mx::int32));
   return launch("attention", with_width(queries.shape(), shape.value_dim), dtype,
                 with_optional(std::move(inputs), sinks, dtype),
                 [=](const Buffers& in, const Buffers& out) {
                   Attention a = shape;
                   a.parents = in[3].as<int32_t>();
-                  attention(a, in[0], in[1], in[2], optional_input(in, 4), out[0]);
+                  a.reach = has_reach ? in[4].as<int32_t>() : nullptr;
+                  attention(a, in[0], in[1], in[2], optional_input(in, 4 + has_reach), out[0]);
                 });
 }
 
@@ -179,7 +185,7 @@ NB_MODULE(quickset_native, m) {
   m.def("start_threads", start_threads);
   bind_matrices(m);
   m.def("attention", attention_op, "queries"_a, "keys"_a, "values"_a, "parents"_a, "past"_a,
-        "scale"_a, "window"_a, "sinks"_a.none());
+        "scale"_a, "window"_a, "sinks"_a.none(), "softcap"_a = 0.0f, "reach"_a = nanobind::none());
   m.def("rope", rope_op, "x"_a, "positions"_a, "dims"_a, "traditional"_a, "base"_a.none(),
         "scale"_a, "freqs"_a.none());
   m.def("rms_norm", rms_norm_op, "x"_a, "weight"_a.none(), "eps"_a);

@@ -22,6 +22,8 @@ QUICKSET_INLINE Vec exp(Vec x) {
 
 QUICKSET_INLINE Vec silu(Vec x) { return x / (exp(-x) + 1.0f); }
 
+QUICKSET_INLINE Vec tanh(Vec x) { return 1.0f - 2.0f / (exp(x + x) + 1.0f); }
+
 // log((1 + s) / (1 - s)) for |s| < 0.18.
 QUICKSET_INLINE Vec log_ratio(Vec s) {
   Vec series = splat(2.0f / 9);

@@ -66,7 +66,9 @@ struct Attention {
   int nodes;               // of the whole tree
   const int32_t* parents;  // [nodes]; -1 for the root
   int window;              // positions that a row sees, its own included; 0 for all
+  const int32_t* reach;    // [rows], or null: a narrower window for each row
   float scale;
+  float softcap;  // scores become softcap * tanh(score / softcap); 0 for none
 };
 
 void attention(const Attention& shape, Buffer queries, Buffer keys, Buffer values, Buffer sinks,

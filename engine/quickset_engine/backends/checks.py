@@ -85,6 +85,8 @@ def _cases(name: str, dtype: mx.Dtype, matrix: Op) -> Iterator[Case]:
             cache = normal(1, 2, 80, 24), normal(1, 2, 80, 24)
             yield call(normal(1, 4, 7, 24), *cache, Layout(TREE), 70, 0.2, None, None)
             yield call(normal(1, 4, 4, 24), *cache, Layout(TREE, 3), 9, 0.2, 3, normal(4))
+            reach = mx.array([5, 1, 2, 4])
+            yield call(normal(1, 4, 4, 24), *cache, Layout(TREE, 3), 9, 0.2, 5, None, 0.7, reach)
         case "rope":
             positions = mx.array([5, 6, 6, 90])
             yield call(normal(1, 3, 4, 24), positions, 24, False, 1e4, 1.0, None)

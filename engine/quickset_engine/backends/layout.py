@@ -39,11 +39,14 @@ class Layout:
         if window is None and self.tree.is_chain:
             return "causal" if self.rows > 1 else None
         if (past, window) not in self._masks:
-            history = mx.ones((self.rows, past), mx.bool_)
-            ancestors: Any = self.tree.ancestors[self.start :]
-            mask = mx.concatenate([history, mx.array(ancestors)], axis=1)
-            if window is not None:
-                positions = mx.concatenate([mx.arange(-past, 0), mx.array(self.tree.depths)])
-                mask &= positions[-self.rows :, None] - positions < window
-            self._masks[past, window] = mask
+            self._masks[past, window] = self.within(past, window)
         return self._masks[past, window]
+
+    def within(self, past: int, window: int | mx.array | None) -> mx.array:
+        """That mask as an array [rows, slots]. The window may differ by row, as [rows, 1]."""
+        ancestors: Any = self.tree.ancestors[self.start :]
+        mask = mx.concatenate([mx.ones((self.rows, past), mx.bool_), mx.array(ancestors)], axis=1)
+        if window is None:
+            return mask
+        positions = mx.concatenate([mx.arange(-past, 0), mx.array(self.tree.depths)])
+        return mask & (positions[-self.rows :, None] - positions < window)

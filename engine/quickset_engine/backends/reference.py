@@ -68,18 +68,29 @@ def attention(
     scale: float,
     window: int | None,
     sinks: mx.array | None,
+    softcap: float = 0.0,
+    reach: mx.array | None = None,
 ) -> mx.array:
     """Tree attention for queries [1, heads, rows, dim].
 
     Keys and values are whole buffers [1, kv_heads, capacity, dim]: `past` slots of history, then
     one slot per node of the tree. A row sees at most `window` positions, its own included.
+    `reach` [rows] narrows that for each row. `softcap` bounds the scores, by a tanh.
     """
     first = max(0, past + 1 - window) if window else 0
-    slots = slice(first, past + layout.nodes)
-    mask = layout.mask(past - first, window)
-    return mx.fast.scaled_dot_product_attention(
-        queries, keys[:, :, slots], values[:, :, slots], scale=scale, mask=mask, sinks=sinks
-    )
+    keys, values = (buffer[:, :, first : past + layout.nodes] for buffer in (keys, values))
+    own = None if reach is None else layout.within(past - first, reach[:, None])
+    if not softcap:
+        mask = layout.mask(past - first, window) if own is None else own
+        return mx.fast.scaled_dot_product_attention(
+            queries, keys, values, scale=scale, mask=mask, sinks=sinks
+        )
+    assert sinks is None
+    seen = layout.within(past - first, window) if own is None else own
+    grouped = mx.unflatten(queries * scale, 1, (keys.shape[1], -1))
+    scores = softcap * mx.tanh(grouped @ keys[:, :, None].swapaxes(-1, -2) / softcap)
+    weights = mx.softmax(mx.where(seen, scores, -math.inf), axis=-1, precise=True)
+    return (weights @ values[:, :, None]).flatten(1, 2)
 
 
 def rope(

@@ -83,9 +83,11 @@ class Attention:
         scale: float,
         window: int | None,
         sinks: mx.array | None,
+        softcap: float = 0.0,
+        reach: mx.array | None = None,
     ) -> Dispatch:
         fits = quickset_metal.attention_fits(queries, keys, values, layout)
-        if not fits or (window and window < KEYS[0]):
+        if not fits or softcap or reach is not None or (window and window < KEYS[0]):
             return None, None
         _, heads, rows, dim = queries.shape
         sink_type = None if sinks is None else sinks.dtype

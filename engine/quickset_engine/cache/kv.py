@@ -13,7 +13,7 @@ def capacity_for(slots: int) -> int:
 
 
 class KeyValues:
-    """`buffers` holds keys and values as [1, heads, capacity, dim].
+    """`buffers` holds keys and values as [1, heads, capacity, dim], or keys that serve as both.
 
     The first `past` slots are history, and row i of the current tree is in slot `past + i`. MLX
     updates a buffer in place only while nothing else refers to it, so no slice of one is ever kept.
@@ -28,7 +28,7 @@ class KeyValues:
         self.past = 0
         self._dropped = 0
         # The tree's rows once more. Gathering them from the buffers would make MLX copy those.
-        self._rows: list[tuple[mx.array, mx.array]] = []
+        self._rows: list[tuple[mx.array, ...]] = []
 
     @property
     def arrays(self) -> list[mx.array]:
@@ -38,19 +38,19 @@ class KeyValues:
     def needs_snapshots(self) -> bool:
         return self.window is not None
 
-    def write(self, start: int, keys: mx.array, values: mx.array) -> None:
-        """Store the tree's rows from `start` on."""
-        nodes = start + keys.shape[2]
+    def write(self, start: int, *rows: mx.array) -> None:
+        """Store the tree's rows from `start` on: an array for each buffer."""
+        nodes = start + rows[0].shape[2]
         if not self.buffers:
-            self.buffers = [keys[:, :, :0], values[:, :, :0]]
+            self.buffers = [array[:, :, :0] for array in rows]
         if self.past + nodes > self.buffers[0].shape[2]:
             self._keep_visible(start)
             spare = capacity_for(self.past + nodes) - self.past - start
             padding = [(0, 0), (0, 0), (0, spare), (0, 0)]
             self.buffers = [mx.pad(buffer, padding) for buffer in self.buffers]
-        self.buffers[0][:, :, self.past + start : self.past + nodes] = keys
-        self.buffers[1][:, :, self.past + start : self.past + nodes] = values
-        self._rows.append((keys, values))
+        for buffer, array in zip(self.buffers, rows, strict=True):
+            buffer[:, :, self.past + start : self.past + nodes] = array
+        self._rows.append(rows)
 
     def commit(self, path: Accepted) -> None:
         """Compact the path into the slots that follow the history."""

@@ -21,7 +21,7 @@ class RecurrentState:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self.history: mx.array | None = None  # the convolution's last inputs, [kernel_size - 1, C]
-        self.state: mx.array | None = None  # [heads, value_dim, key_dim]
+        self.state: mx.array | None = None  # [heads, value_dim, key_dim], if it has a recurrence
         self._pending: Pending | None = None
         self._inputs: dict[str, mx.array] = {}  # of the current tree's rows
         self._updates: mx.array | None = None
@@ -39,6 +39,13 @@ class RecurrentState:
             self._all_rows("x", x), self.history, weight, bias, layout
         )
         return y[layout.start :] if layout.start else y
+
+    def windows(self, layout: Layout, x: mx.array, size: int) -> mx.array:
+        """[rows, size, C]: each row's input, after those before it. For a convolution alone."""
+        if self.history is None:
+            self.history = mx.zeros((size - 1, x.shape[1]), x.dtype)
+        self._inputs["trail"] = trail = mx.concatenate([self.history, self._all_rows("x", x)])
+        return trail[layout.windows(size)[layout.start :]]
 
     def recur(
         self,
@@ -60,11 +67,12 @@ class RecurrentState:
         return y[layout.start :] if layout.start else y
 
     def commit(self, path: Accepted) -> None:
-        if path.length and self.history is not None and self._updates is not None:
+        if path.length and self.history is not None and self._inputs:
             trail, size = self._inputs["trail"], len(self.history)
             # A slice costs no launch, but keeps the whole trail alive.
             is_one_row = len(trail) == size + 1
             self.history = trail[1:] if is_one_row else mx.take(trail, path.tail(size), axis=0)
+        if path.length and self._updates is not None:
             self._pending = self._inputs["g"], self._updates, self._inputs["k"], path.rows
         self._inputs, self._updates = {}, None
 

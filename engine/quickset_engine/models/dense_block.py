@@ -1,16 +1,25 @@
-"""A shortcut through the layers of Llama, Qwen2 and Qwen3, for back ends that fuse them."""
+"""A shortcut through layers of Llama's shape, for back ends that fuse them."""
 
 from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models import llama, qwen2, qwen3
+from mlx_lm.models import ernie4_5, helium, llama, mimo, ministral3, qwen2, qwen3, seed_oss
 
 from ..backends import Backend
 from . import seam
 from .passes import LayerView, attend
 
-BLOCKS = llama.TransformerBlock, qwen2.TransformerBlock, qwen3.TransformerBlock
+BLOCKS = {
+    llama.TransformerBlock,  # also Mistral's and SmolLM's
+    qwen2.TransformerBlock,
+    qwen3.TransformerBlock,
+    ministral3.TransformerBlock,
+    ernie4_5.DecoderLayer,
+    helium.HeliumDecoderLayer,
+    mimo.TransformerBlock,
+    seed_oss.TransformerBlock,
+}
 
 
 def fuse_blocks(model: seam.Module, backend: Backend) -> None:
@@ -40,13 +49,16 @@ class DenseBlock:
         self._rope, self._scale = attention.rope, attention.scale
 
     def __call__(
-        self, stock: Callable[..., mx.array], x: mx.array, mask: Any = None, cache: Any = None
+        self, stock: Callable[..., mx.array], x: mx.array, *args: Any, **kw: Any
     ) -> mx.array:
+        """The arguments after x are a factor for the queries (only Ministral's), mask and cache."""
+        *factors, mask, cache = *args, *kw.values()
         if not isinstance(cache, LayerView) or x.dtype != self._dtype:
-            return stock(x, mask, cache)
+            return stock(x, *args, **kw)
         q, k, v = self._backend.project_heads(x, *self._before)
         if self._head_norms:
             q, k = self._head_norms[0](q), self._head_norms[1](k)
         q, k = self._rope(q, offset=cache.offset), self._rope(k, offset=cache.offset)
+        q = q * factors[0] if factors else q
         attended = attend(q, k, v, cache, self._scale, mask)
         return self._backend.feed_forward(x, attended, *self._after)

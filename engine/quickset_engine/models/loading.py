@@ -46,30 +46,33 @@ def _limit(error: Exception) -> str:
 
 
 def _plain(module: seam.Module, no_trees: str) -> StockModel:
-    _try_out(model := StockModel(module, no_trees))
+    model = StockModel(module, no_trees)
+    _try_out(model, Tree.chain(audit.PROMPT), Tree.chain([0]))
     return model
 
 
 def _with_trees(module: seam.Module, backend: Backend, checkpoint: Checkpoint) -> TreeModel:
     model = TreeModel(module, backend)
     try:
-        dtype = _try_out(model, audit.TREE)
+        dtype = _try_out(model, audit.TREE, audit.TREE)
+    except NotImplementedError:
+        raise
     except Exception as error:
         cause = _limit(error)
-        raise NotImplementedError(f"its layers need consecutive positions ({cause})") from error
+        raise NotImplementedError(f"its layers cannot take a tree ({cause})") from error
     # Every family, tested or not: the mixers repeat arithmetic that mlx-lm may change.
-    distance = audit.tree_error(model, StockModel(module, ""))
-    if not distance < audit.tolerance(dtype, checkpoint.bits):
+    tolerance = audit.tolerance(dtype, checkpoint.bits)
+    if not (distance := audit.tree_error(model, StockModel(module, ""), tolerance)) < tolerance:
         raise NotImplementedError(f"{audit.MISMATCH} {distance:.0%} off plain decoding's")
     return model
 
 
-def _try_out(model: Model, tree: Tree | None = None) -> mx.Dtype:
-    """Two passes, so that every kernel meets this model's shapes before any request does."""
-    cache, tree = model.new_cache(), tree or Tree.chain([0])
-    for _ in range(2):
+def _try_out(model: Model, *trees: Tree) -> mx.Dtype:
+    """A few passes, so that every kernel meets this model's shapes before any request does."""
+    cache = model.new_cache()
+    for tree in trees:
         (logits,) = model.forward([Segment(cache, tree, len(tree))])
         mx.eval(logits)
-        cache.commit([0])
+        cache.commit(range(len(tree)) if tree.is_chain else [0])
     cache.flush()
     return logits.dtype

@@ -4,6 +4,7 @@ The model sees one sequence: all segments' rows, end to end. So each matmul span
 turns to its cache, it finds a `LayerView`, which takes the segments apart again.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -13,6 +14,7 @@ import mlx.core as mx
 from mlx_lm.models import base
 
 from ..backends import Backend, Layout
+from ..cache.kv import KeyValues
 from ..cache.tree_cache import TreeCache
 from .interface import Segment
 from .seam import Positions
@@ -38,10 +40,16 @@ class Pass:
         self.positions = Positions(mx.array(positions))
         self.taps = {tap for c in self.caches for reader in c.subscribers for tap in reader.taps}
         self._hidden: dict[int, list[mx.array]] = {}  # for each tap, each segment's rows
+        # For each array of keys in the pass, by its id: the layer that stored it.
+        self.holders: dict[int, LayerView] = {}
         self._outputs = None if len(outputs) == len(tokens) else mx.array(outputs, mx.int32)
 
     def views(self) -> list["LayerView"]:
         return [LayerView(self, index) for index in range(len(self.caches[0].layers))]
+
+    def chunked_mask(self, size: int) -> "TreeMask":
+        """Each row sees back to the last multiple of `size` positions."""
+        return TreeMask(self, size, reaches=self.split(self.positions.array % size + 1))
 
     def narrow(self, x: mx.array) -> mx.array:
         """Of [1, rows, width], the rows that need logits. Only the first call drops any."""
@@ -58,6 +66,7 @@ class Pass:
 
     def finish(self, logits: mx.array) -> list[mx.array]:
         """Note the new rows in the caches, and give each segment its logits."""
+        self.holders.clear()  # a cycle would keep the rows alive until the next collection
         for index, (cache, layout) in enumerate(zip(self.caches, self.layouts, strict=True)):
             tapped = [
                 mx.concatenate([self._hidden[tap][index] for tap in subscriber.taps], axis=-1)
@@ -75,7 +84,10 @@ def _split(x: mx.array, sizes: Sequence[int], axis: int) -> list[mx.array]:
 class TreeMask:
     """Travels through the model in the place of a mask. The real ones differ by segment."""
 
+    current: Pass
     window: int | None
+    softcap: float = 0.0
+    reaches: Sequence[mx.array] = ()  # for each segment, a narrower window for each row
 
 
 class LayerView:
@@ -89,14 +101,27 @@ class LayerView:
         self.current = current
         self.offset = current.positions
         self._index = index
+        self._stored: tuple[mx.array, mx.array] | None = None
 
     def make_mask(
-        self, _rows: int, return_array: bool = False, window_size: int | None = None
+        self, _rows: int = 0, return_array: bool = False, window_size: int | None = None
     ) -> TreeMask:
-        return TreeMask(window_size)
+        layer = self.current.caches[0].layers[self._index]
+        own = layer.window if isinstance(layer, KeyValues) else None
+        return TreeMask(self.current, window_size or own)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         return keys, values  # `attend` stores them
+
+    def keys_and_values(self) -> tuple[mx.array, mx.array] | None:
+        """For a later layer that has none of its own. `attend` knows them again."""
+        return self._stored
+
+    def store(self, keys: mx.array, values: mx.array) -> None:
+        self._stored, self.current.holders[id(keys)] = (keys, values), self
+        distinct = (keys,) if values is keys else (keys, values)
+        for kv, layout, *rows in self.segments(*distinct, axis=2):
+            kv.write(layout.start, *rows)
 
     def segments(self, *arrays: mx.array, axis: int = 0) -> Iterator[tuple[Any, ...]]:
         """For each segment: this layer's cache, the layout, and its rows of each array."""
@@ -114,12 +139,26 @@ def attend(
     mask: Any,
     sinks: mx.array | None = None,
 ) -> Any:
-    """mlx-lm's attention call: each segment's rows against that segment's own cache."""
-    if not isinstance(cache, LayerView):
+    """mlx-lm's attention call: each segment's rows against that segment's own cache.
+
+    A layer that is given an earlier layer's keys reads that layer's cache.
+    """
+    if not isinstance(mask, TreeMask):
+        if isinstance(cache, LayerView):
+            raise TypeError("its attention takes a mask of its own making")
         return base.scaled_dot_product_attention(queries, keys, values, cache, scale, mask, sinks)
-    attention, outputs = cache.current.backend.attention, []
-    for kv, layout, q, k, v in cache.segments(queries, keys, values, axis=2):
-        window = min(filter(None, (kv.window, mask.window)), default=None)
-        kv.write(layout.start, k, v)
-        outputs.append(attention(q, *kv.buffers, layout, kv.past, scale, window, sinks))
+    current, outputs = mask.current, []
+    if id(keys) not in current.holders:
+        cache.store(keys, values)
+    for index, (kv, layout, q) in enumerate(current.holders[id(keys)].segments(queries, axis=2)):
+        if kv.window and kv.window < (mask.window or math.inf):
+            raise NotImplementedError("mlx-lm gives it a wider window in prefill than in decoding")
+        reach = mask.reaches[index] if mask.reaches else None
+        extras = (mask.softcap, reach) if mask.softcap or mask.reaches else ()
+        stored = kv.buffers[0], kv.buffers[-1]
+        outputs.append(
+            current.backend.attention(
+                q, *stored, layout, kv.past, scale, mask.window, sinks, *extras
+            )
+        )
     return mx.concatenate(outputs, axis=2)

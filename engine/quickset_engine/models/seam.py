@@ -13,6 +13,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import activations, base
+from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from ..backends import Backend
@@ -22,6 +23,7 @@ Module = Any  # mlx-lm's classes have no types
 LINEAR = nn.Linear, nn.QuantizedLinear
 EMBEDDINGS = nn.Embedding, nn.QuantizedEmbedding
 EXPERTS = SwitchLinear, QuantizedSwitchLinear
+PER_HEAD = MultiLinear, QuantizedMultiLinear
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,17 @@ def wrap(module: Module, method: str, around: Callable[..., Any]) -> None:
     override(module, **{method: lambda _, *args, **kwargs: around(inner, *args, **kwargs)})
 
 
+def rebind(module: Module, **names: object) -> None:
+    """Let global names in this one module's `__call__` mean something else. Do it before `wrap`."""
+    call: Any = type(module).__call__
+    override(module, __call__=_with_globals(call, call.__globals__ | names))
+
+
+def namespace(stock: object, **members: object) -> SimpleNamespace:
+    """A stand-in for a Python module, such as `mx`, with some members replaced."""
+    return SimpleNamespace(**vars(stock) | members)
+
+
 def install_ops(model: Module, backend: Backend, attend: Callable[..., mx.array]) -> set[str]:
     """Put the back end's ops into a lazily loaded model and read its weights, one module at a time.
 
@@ -74,9 +87,9 @@ def install_ops(model: Module, backend: Backend, attend: Callable[..., mx.array]
             x, dims, traditional=traditional, base=base, scale=scale, offset=offset, freqs=freqs
         )
 
-    fast = SimpleNamespace(**vars(mx.fast) | {"rope": rope, "rms_norm": backend.rms_norm})
+    fast = namespace(mx.fast, rope=rope, rms_norm=backend.rms_norm)
     swaps = {
-        "mx": (mx, SimpleNamespace(**vars(mx) | {"fast": fast})),
+        "mx": (mx, namespace(mx, fast=fast)),
         "swiglu": (activations.swiglu, backend.swiglu),
         "scaled_dot_product_attention": (base.scaled_dot_product_attention, attend),
     }
@@ -99,7 +112,7 @@ def install_ops(model: Module, backend: Backend, attend: Callable[..., mx.array]
                 swapped |= used - {"mx"}
                 if "mx" in used and "fast" in call.__code__.co_names:
                     swapped |= {"rope", "rms_norm"}.intersection(call.__code__.co_names)
-                override(module, __call__=_with_globals(call, scope | names))
+                rebind(module, **names)
         mx.eval([value for value in module.values() if isinstance(value, mx.array)])
     return swapped
 
@@ -112,21 +125,32 @@ def _with_globals(function: FunctionType, scope: dict[str, Any]) -> FunctionType
 
 def _use_matrix(module: Module, backend: Backend) -> None:
     bias, bits = module.get("bias"), module.bits if "scales" in module else 0
-    affine = (module.pop("scales"), module.pop("biases")) if bits else ()
     outputs = module.weight.shape[0]
-    matrix = backend.matrix(module.pop("weight"), affine, bits)
+    # Stock code also multiplies by the transpose of a weight for each head, so those stay.
+    take = module.get if isinstance(module, PER_HEAD) else module.pop
+    matrix = backend.matrix(take("weight"), (take("scales"), take("biases")) if bits else (), bits)
 
     def through_experts(_: Module, x: mx.array, indices: mx.array, **_hints: bool) -> mx.array:
+        indices = mx.broadcast_to(indices, mx.broadcast_shapes(x.shape[:-2], indices.shape))
         y = matrix.gather(x, indices)
         return y if bias is None else y + bias[indices][..., None, :]
 
-    if isinstance(module, EXPERTS):
+    def by_head(stock: Callable[..., mx.array], x: mx.array, transpose: bool = True) -> mx.array:
+        if not transpose:
+            return stock(x, transpose)
+        return through_experts(module, x[..., None, :], mx.arange(outputs)[:, None]).squeeze(-2)
+
+    if isinstance(module, PER_HEAD):
+        wrap(module, "__call__", by_head)
+    elif isinstance(module, EXPERTS):
         override(module, __call__=through_experts)
     elif isinstance(module, LINEAR):
         override(module, matrix=matrix, __call__=lambda _, x: matrix.apply(x, bias))
     else:
         override(module, __call__=staticmethod(matrix.rows), as_linear=staticmethod(matrix.apply))
-    if not bits and not isinstance(module, EXPERTS):  # a few families read a weight directly
+    if not bits and isinstance(
+        module, LINEAR + EMBEDDINGS
+    ):  # a few families read a weight directly
         override(module, weight=property(lambda _: matrix.rows(mx.arange(outputs))))
 
 
@@ -134,6 +158,8 @@ def _wants_matrix(module: Module, backend: Backend) -> bool:
     if not backend.traits.packs_weights:
         is_half_experts = type(module) is SwitchLinear and module.weight.dtype != mx.float32
         return is_half_experts and not backend.traits.half_experts
-    if type(module) not in (*LINEAR, *EMBEDDINGS, *EXPERTS):
+    if type(module) not in (*LINEAR, *EMBEDDINGS, *EXPERTS, *PER_HEAD):
         return False
-    return "scales" not in module or (module.mode == "affine" and module.bits in (4, 8))
+    if "scales" in module:
+        return module.mode == "affine" and module.bits in (4, 8)
+    return bool(module.weight.shape[-1] > 4)  # Gemma 3n rewrites its narrowest in every pass

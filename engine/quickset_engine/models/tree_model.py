@@ -13,9 +13,10 @@ from ..cache.recurrent import RecurrentState
 from ..cache.tree_cache import MAX_SNAPSHOTS, Layer, TreeCache
 from ..tree import Tree
 from . import seam
+from .adapters import adapt
 from .dense_block import fuse_blocks
 from .interface import Segment
-from .mixers import MIXERS, stock_prefill
+from .mixers import MIXERS, Mixer, stock_prefill
 from .passes import LayerView, Pass
 
 EMBEDDING = -1  # as a tap: the input of the first layer
@@ -33,19 +34,22 @@ class TreeModel:
         self._current: Pass | None = None
         self._recording: set[int] = set()  # layers that some pass has tapped
 
+        adapt(module)
         fuse_blocks(module, backend)
-        for index, layer in enumerate(module.layers[:-1]):
+        stock = stock_caches.make_prompt_cache(module)
+        # Layers past the last cache only lead to logits, so most prefill chunks never run them.
+        for index, layer in enumerate(module.layers[: len(stock) - 1]):
             if index in backend.traits.eval_after:
                 seam.wrap(layer, "__call__", self._start)
         mixers = [(m, mix) for m in module.modules() if (mix := MIXERS.get(seam.stock_class(m)))]
         for mixer, forward in mixers:
-            seam.wrap(mixer, "__call__", partial(self._mix, partial(forward, mixer)))
-        stock = stock_caches.make_prompt_cache(module)
+            seam.wrap(mixer, "__call__", partial(self._mix, mixer, forward))
         self._blank = [self._layer_for(cache, bool(mixers)) for cache in stock]
         self.rewinds = not any(layer.needs_snapshots for layer in self._blank)
 
         named = dict(module.named_modules())
-        tables = [m for m in named.values() if isinstance(m, seam.EMBEDDINGS)]
+        tables = [m for name, m in named.items() if name.endswith(".embed_tokens")]
+        tables += [m for m in named.values() if isinstance(m, seam.EMBEDDINGS)]
         heads = [m for name, m in named.items() if name.split(".")[-1] == "lm_head"]
         # The embedding and the head, for drafters that borrow them.
         self.embed: Callable[[mx.array], mx.array] = tables[0]
@@ -90,13 +94,16 @@ class TreeModel:
             return KeyValues()
         if kind is stock_caches.RotatingKVCache and not stock.keep:
             return KeyValues(stock.max_size)
+        if kind is stock_caches.ChunkedKVCache:
+            return KeyValues(stock.chunk_size)
         if kind is stock_caches.ArraysCache and knows_mixer:
             return RecurrentState(self._backend)
         raise NotImplementedError(f"it has layers with a state of their own kind ({kind.__name__})")
 
     def _mix(
         self,
-        forward: Callable[[mx.array, LayerView], mx.array],
+        mixer: seam.Module,
+        forward: Mixer,
         stock: Callable[..., mx.array],
         x: mx.array,
         mask: Any = None,
@@ -106,20 +113,20 @@ class TreeModel:
             return stock(x, mask, cache)
         first, *others = cache.current.segments
         if first.is_prefill and not (others or self._backend.traits.prefill_records):
-            return stock_prefill(stock, x, cache)
-        return forward(x, cache)
+            return stock_prefill(mixer, stock, x, cache)
+        return forward(mixer, x, cache)
 
     def _start(self, layer: Callable[..., Any], *args: Any, **kw: Any) -> Any:
         """The device works on the layers so far while Python describes the later ones."""
         out = layer(*args, **kw)
         if self._current:
-            mx.async_eval(out)
+            mx.async_eval(_hidden(out))
         return out
 
     def _record(self, index: int, layer: Callable[..., Any], x: Any, *args: Any, **kw: Any) -> Any:
         out = layer(x, *args, **kw)
         if self._current:
-            self._current.record(index, out)
+            self._current.record(index, _hidden(out))
             if index == 0:
                 self._current.record(EMBEDDING, x)
         return out
@@ -129,3 +136,8 @@ class TreeModel:
             return head(hidden)
         self._current.record(self.num_layers, hidden)
         return head(self._current.narrow(hidden))
+
+
+def _hidden(output: Any) -> Any:
+    """Some families' layers also return their keys and values."""
+    return output[0] if isinstance(output, tuple) else output

@@ -119,23 +119,16 @@ def test_experts_change_the_allowed_counts(checkpoint):
     assert 7 in LoadedModel(checkpoint("qwen3_5_moe"), Options(), gpu).row_counts
 
 
-GRANITE = {"logits_scaling": 2.0, "attention_multiplier": 0.3, "embedding_multiplier": 2.0}
-GRANITE |= {"residual_multiplier": 0.8, "attention_bias": False, "mlp_bias": False}
 GPT2 = {"n_ctx": 128, "n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 128}
 GPT2 |= {"layer_norm_epsilon": 1e-5, "num_key_value_heads": 4, "max_position_embeddings": 128}
 MAMBA = {"state_size": 8, "conv_kernel": 4, "use_bias": False, "use_conv_bias": True}
-LFM2 = {"norm_eps": 1e-5, "conv_bias": False, "conv_L_cache": 3, "block_dim": 64}
-LFM2 |= {"block_ff_dim": 96, "block_multiple_of": 32, "block_ffn_dim_multiplier": 1.0}
-LFM2 |= {"block_auto_adjust_ff_dim": False, "full_attn_idxs": [1]}
 OTHERS = {
-    "granite": (GRANITE, True),
+    "granite": (tiny.GRANITE, True),
     "phi3": ({"pad_token_id": 0}, True),
     "mixtral": ({"num_local_experts": 4, "num_experts_per_tok": 2}, True),
     "cohere2": ({"sliding_window": 5, "sliding_window_pattern": 2}, True),
-    "gemma2": ({"query_pre_attn_scalar": 16}, False),
     "gpt2": (GPT2, False),
     "mamba": (MAMBA | {"time_step_rank": 4}, False),
-    "lfm2": (LFM2, False),
     "llama": ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, False),
 }
 
@@ -162,7 +155,7 @@ def test_a_family_that_mixes_its_rows_fails_the_check(make_engine, tmp_path, cap
     stock = granite.MLP.__call__
     monkeypatch.setattr(granite.MLP, "__call__", lambda mlp, x: stock(mlp, mx.cumsum(x, axis=1)))
     caplog.set_level(logging.WARNING)
-    assert make_engine(tiny.write_model(tmp_path, "granite", **GRANITE)).info.drafter == "none"
+    assert make_engine(tiny.write_model(tmp_path, "granite", **tiny.GRANITE)).info.drafter == "none"
     assert "off plain decoding's" in caplog.text
 
 

@@ -1,0 +1,55 @@
+"""The families that need more than the seam, held to what the others are."""
+
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from test_tree_pass import Stock, assert_bit_identical, crooked_path, verify
+
+import tiny
+from helpers import floats, random_tree
+from quickset_engine.models import Checkpoint, Segment, load_model
+from quickset_engine.tree import Tree
+
+
+@pytest.mark.parametrize("family", tiny.ADAPTED)
+def test_growing_trees_beside_a_neighbour_match_stock_decoding(checkpoint, backend, family):
+    """The reference back end also hands prefill to mlx-lm's mixers, as a GPU does."""
+    rng = np.random.default_rng(1)
+    traits = replace(backend.traits, prefill_records=backend.traits.packs_weights)
+    model = load_model(Checkpoint(checkpoint(family)), replace(backend, traits=traits))
+    assert not model.no_trees
+    stock, cache, neighbour = Stock(checkpoint(family)), model.new_cache(), model.new_cache()
+    for length in 9, 2, 1:
+        chunk = Tree.chain(rng.integers(256, size=length).tolist())
+        (logits,) = model.forward([Segment(cache, chunk, length, is_prefill=True)])
+        np.testing.assert_allclose(floats(logits), stock.logits(chunk), atol=5e-4)
+        cache.commit(range(length))
+        stock.commit([length - 1])
+
+        tree = random_tree(rng, 10)
+        first = verify(model, cache, Tree(tree.tokens[:3], tree.parents[:3]))
+        beside = Segment(neighbour, random_tree(rng, 3), 1)
+        rest = floats(model.forward([beside, Segment(cache, tree, 7)])[1])
+        np.testing.assert_allclose(np.concatenate([first, rest]), stock.logits(tree), atol=5e-4)
+        neighbour.commit([0])
+        cache.commit(path := crooked_path(rng, tree))
+        stock.commit(path)
+        cache = cache.fork(cache.length)
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize(("dtype", "bits"), [("bfloat16", 0), ("float32", 0), ("bfloat16", 4)])
+@pytest.mark.parametrize("family", tiny.ADAPTED)
+def test_logits_depend_on_the_path_alone(checkpoint, best_backend, family, dtype, bits):
+    model = load_model(Checkpoint(checkpoint(family, dtype=dtype, bits=bits)), best_backend)
+    assert not model.no_trees
+    assert_bit_identical(model, np.random.default_rng(4), prompt_length=170)
+
+
+def test_a_latent_is_stored_once(checkpoint, best_backend):
+    model = load_model(Checkpoint(checkpoint("deepseek_v3")), best_backend)
+    per_token = (model.footprint(2**14, 1) - model.footprint(2**13, 1)) / 2**13
+    latents = 2 * (tiny.LATENT["kv_lora_rank"] + tiny.LATENT["qk_rope_head_dim"]) * mx.float32.size
+    assert latents <= per_token < 1.25 * latents
