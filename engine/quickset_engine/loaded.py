@@ -7,7 +7,6 @@ import mlx.core as mx
 
 from .backends import Backend, load_backend, machine
 from .errors import LoadError
-from .grammar import Vocabulary
 from .models import Checkpoint, Model, Segment, catalog, load_model
 from .options import Options
 from .request import ModelInfo, ms_since
@@ -32,7 +31,7 @@ class LoadedModel:
         if (context := options.context or checkpoint.context) > checkpoint.context:
             raise LoadError(f"the context of {name} is {checkpoint.context}, not {context}")
         self.tokenizer = tokenizer = checkpoint.tokenizer
-        self.vocabulary = Vocabulary(tokenizer, checkpoint.vocab)
+        self.vocabulary = checkpoint.vocabulary
         self.backend = backend = backend or load_backend(options.kernels, options.home)
         self.memory = memory = Memory(options.memory, checkpoint, context, backend)
         memory.require(checkpoint.weight_bytes)
