@@ -14,10 +14,12 @@ from .chat.conversation import Json
 from .config import Config
 from .http.access import protect
 from .http.errors import ApiError, refuse
+from .http.paths import Paths, no_route
 from .protocols.anthropic.messages import Messages
 from .protocols.openai.chat import ChatCompletions
 from .protocols.openai.completions import Completions
 from .protocols.openai.responses import Responses
+from .protocols.tokens import Tokens
 from .runtime.service import Service
 from .runtime.worker import Worker
 
@@ -27,6 +29,8 @@ def create_app(worker: Worker, config: Config) -> FastAPI:
     for kind in ApiError, RequestError, HTTPException, Exception:
         app.add_exception_handler(kind, refuse)
     protect(app, config)
+    app.add_middleware(Paths, routes=app.routes)
+    app.router.default = no_route
     app.include_router(page.router)
     app.state.metrics = worker.metrics
     info = worker.info
@@ -43,15 +47,21 @@ def create_app(worker: Worker, config: Config) -> FastAPI:
         worker.check_room()
 
     generating = [Depends(has_room)]
-    app.post("/v1/chat/completions", dependencies=generating)(
-        ChatCompletions(service, config).create
-    )
-    app.post("/v1/completions", dependencies=generating)(Completions(service, config).create)
+    chats, completions = ChatCompletions(service, config), Completions(service, config)
     responses, messages = Responses(service, config), Messages(service, config)
+    tokens = Tokens(service)
+    app.post("/v1/chat/completions", dependencies=generating)(chats.create)
+    app.post("/v1/chat/completions/input_tokens")(chats.count_tokens)
+    app.post("/v1/completions", dependencies=generating)(completions.create)
     app.post("/v1/responses", dependencies=generating)(responses.create)
-    app.api_route("/v1/responses/{name}", methods=["GET", "DELETE"])(responses.stored)
+    app.post("/v1/responses/input_tokens")(responses.count_tokens)
+    app.get("/v1/responses/{name}")(responses.retrieve)
+    app.delete("/v1/responses/{name}")(responses.delete)
     app.post("/v1/messages", dependencies=generating)(messages.create)
     app.post("/v1/messages/count_tokens")(messages.count_tokens)
+    app.post("/apply-template")(chats.apply_template)
+    app.post("/tokenize")(tokens.tokenize)
+    app.post("/detokenize")(tokens.detokenize)
 
     @app.get("/v1/models")
     async def list_models() -> Json:

@@ -11,6 +11,7 @@ from pydantic_core import from_json
 from quickset_engine import RequestError, Sampling
 
 Json = dict[str, Any]
+Prompt = str | list[int]
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,22 @@ class Chat:
         """Whether the reply needs a grammar."""
         limited = self.must_call or self.allowed_tools is not None or not self.parallel_calls
         return self.schema is not None or any(limited or tool.strict for tool in self.tools)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """Plain texts to go on from. A schema and a grammar are as in a `Chat`."""
+
+    prompts: Sequence[Prompt]
+    suffix: str = ""  # the text that is to follow the reply
+    echo: bool = False
+    schema: Json | None = None
+    schema_is_strict: bool = False
+    grammar: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.suffix and self.echo:
+            raise RequestError("echo cannot go with a suffix", "echo")
 
 
 @dataclass(frozen=True, kw_only=True)

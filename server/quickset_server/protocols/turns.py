@@ -1,5 +1,7 @@
 """Joins the pieces in which protocols send a conversation: texts, thoughts, calls and results."""
 
+import json
+import re
 from collections.abc import Collection, Iterable
 from itertools import groupby
 from typing import Any
@@ -7,6 +9,8 @@ from typing import Any
 from ..chat.conversation import Json, message
 
 UNSEEN = "[The tool returned something other than text, which this model cannot see.]"
+UNSEEN_ATTACHMENT = "[Something other than text was attached, which this model cannot see.]"
+MEDIA = re.compile("image|audio|video|file|document")  # in the type of a part
 
 
 def turns(pieces: Iterable[Json]) -> list[Json]:
@@ -30,20 +34,32 @@ def _joined(role: str, run: list[Json]) -> Json:
 def text_of(
     content: Any, kinds: Collection[str], otherwise: str | None = None, separator: str = "\n"
 ) -> Any:
-    """Join the parts of these types. Any other is refused, unless a text can stand in for it.
+    """Join the parts of these types. A note stands in for media, or `otherwise` for any other.
 
-    A tool's result needs that: an agent sends it again with every request, so a refusal would end
-    its session.
+    A client sends its history again with every request, so a refusal would end its session.
     """
     if not isinstance(content, list):
         return content
     texts = []
     for part in content:
         kind = str(part.get("type")) if isinstance(part, dict) else ""
-        if kind not in kinds and otherwise is None:
-            raise ValueError("only parts of type text are supported, not images, audio or files")
-        text = part.get("refusal" if kind == "refusal" else "text") if kind in kinds else otherwise
+        text = otherwise or UNSEEN_ATTACHMENT
+        if kind in kinds:
+            text = part.get("refusal" if kind == "refusal" else "text")
+        elif not (otherwise or MEDIA.search(kind)):
+            raise ValueError(f"a part needs a known type, such as {next(iter(kinds))}")
         if not isinstance(text, str):
             raise ValueError("a text part needs a string in `text`")
         texts.append(text)
     return separator.join(texts)
+
+
+def record(piece: Json) -> str:
+    """What a tool on another provider's server did earlier in a conversation, as text."""
+
+    def legible(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {k: legible(v) for k, v in value.items() if not k.startswith("encrypted_")}
+        return [*map(legible, value)] if isinstance(value, list) else value
+
+    return json.dumps(legible(piece), ensure_ascii=False)

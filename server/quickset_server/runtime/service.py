@@ -8,15 +8,14 @@ from starlette.concurrency import run_in_threadpool
 
 from quickset_engine import Request, RequestError
 
-from ..chat.conversation import Chat, Settings
+from ..chat.conversation import Chat, Completion, Settings
 from ..chat.dialects import Dialect, Reader, Traits, dialect_for
+from ..chat.plain import PlainPrompter
 from ..chat.templates import Prompter
 from .generation import ChatTranscript, Generation, PlainTranscript, Transcript
 from .worker import Worker
 
 MAX_CHOICES = 128  # of one request, over all its prompts
-
-Prompt = str | list[int]
 
 
 class Service:
@@ -26,6 +25,7 @@ class Service:
         self.info = worker.info
         self.vocabulary = worker.vocabulary
         self.prompter = Prompter(worker.tokenizer, worker.info.context)
+        self._plain = PlainPrompter(worker.tokenizer, worker.vocabulary, self.prompter)
         self._worker = worker
         self._traits = Traits(worker.tokenizer, worker.vocabulary)
 
@@ -34,27 +34,31 @@ class Service:
             raise RequestError("a prediction cannot go with n above 1", "prediction")
         dialect = dialect_for(self._traits, chat)
         request = await run_in_threadpool(self._chat_request, dialect, settings)
-        eos = self._worker.tokenizer.eos_token_ids
+        eos = {*self._worker.tokenizer.eos_token_ids, *settings.stop_tokens}
         choices = [
             (replace(request, choice=choice), ChatTranscript(Reader(dialect.parse), eos))
             for choice in range(settings.choices)
         ]
         return self._start(settings, choices)
 
-    async def count(self, chat: Chat) -> int:
-        """The tokens of a chat's prompt."""
-        return len(await run_in_threadpool(self.prompter.chat, dialect_for(self._traits, chat)))
+    async def prompt(self, chat: Chat) -> list[int]:
+        return await run_in_threadpool(self.prompter.chat, dialect_for(self._traits, chat))
 
-    async def complete(
-        self, prompts: Sequence[Prompt], settings: Settings, echo: bool
-    ) -> Generation:
-        if len(prompts) * settings.choices > MAX_CHOICES:
+    async def decode(self, tokens: Sequence[int]) -> str:
+        return await run_in_threadpool(self.prompter.decode, tokens)
+
+    def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
+        """Also of a text that would not fit the context."""
+        encode = self._worker.tokenizer.encode
+        return list(encode(text, add_special_tokens=add_special, verbose=False))
+
+    async def complete(self, completion: Completion, settings: Settings) -> Generation:
+        if len(completion.prompts) * settings.choices > MAX_CHOICES:
             raise RequestError(f"prompts times n must be at most {MAX_CHOICES}", "n")
-        requests = await run_in_threadpool(
-            lambda: [self._plain_request(prompt, settings, echo) for prompt in prompts]
-        )
+        requests = await run_in_threadpool(self._plain_requests, completion, settings)
+        reads_only = settings.max_tokens == 0
         choices = [
-            (replace(request, choice=choice), PlainTranscript(echo, settings.max_tokens == 0))
+            (replace(request, choice=choice), PlainTranscript(completion.echo, reads_only))
             for request in requests
             for choice in range(settings.choices)
         ]
@@ -73,11 +77,18 @@ class Service:
             markers=dialect.markers.values(),
         )
 
-    def _plain_request(self, prompt: Prompt, settings: Settings, echo: bool) -> Request:
-        if isinstance(prompt, str):
-            prompt = self.prompter.encode(prompt, "prompt", add_special=True)
-        scored = echo and settings.logprobs is not None
-        return self._request(prompt, settings, prompt_logprobs=scored, continues=True)
+    def _plain_requests(self, completion: Completion, settings: Settings) -> list[Request]:
+        ends, grammar = self._plain.ends(completion), self._plain.grammar(completion)
+        return [
+            self._request(
+                self._plain.prompt(prompt, completion),
+                replace(settings, stop_tokens=[*settings.stop_tokens, *ends]),
+                grammar=grammar,
+                prompt_logprobs=completion.echo and settings.logprobs is not None,
+                continues=True,
+            )
+            for prompt in completion.prompts
+        ]
 
     def _request(self, prompt: list[int], settings: Settings, **fields: Any) -> Request:
         request = Request(
@@ -89,6 +100,8 @@ class Service:
             logprobs=settings.logprobs,
             trace=settings.trace,
             arrival=settings.arrival,
+            min_tokens=settings.min_tokens,
+            stop_tokens=settings.stop_tokens,
             **fields,
         )
         self.info.admit(request)

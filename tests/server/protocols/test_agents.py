@@ -12,6 +12,7 @@ from families import EOS, write_call, write_family
 from quickset_engine import Options
 from quickset_server.config import Config
 from quickset_server.http.errors import ApiError
+from quickset_server.protocols.openai import responses_store
 from servers import HELLO, server_thread
 
 SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
@@ -172,12 +173,12 @@ def test_tool_choice(server):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"previous_response_id": "resp_1"}, "stores no responses"),
-        ({"store": True}, "stores no responses"),
-        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "stores no responses"),
+        ({"previous_response_id": "resp_1"}, "not stored"),
+        ({"background": True}, "background"),
         ({"tools": [{"type": "web_search"}]}, "no built-in web_search"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "not images"),
-        ({"truncation": "auto"}, "truncation"),
+        ({"input": [{"role": "user", "content": [{"type": "txet"}]}]}, "known type"),
+        ({"input": []}, "empty"),
+        ({"include": ["message.output_text.logprobs"]}, "logprobs"),
         ({"input": "a" * 2000}, "no room for a reply"),
     ],
 )
@@ -186,9 +187,110 @@ def test_a_response_is_refused_before_its_stream(server, fields, words):
         respond(server, stream=True, **fields)
 
 
-def test_no_response_can_be_retrieved(server):
-    with pytest.raises(openai.NotFoundError, match="stores no responses"):
-        server.openai.responses.retrieve(respond(server).id)
+@both_ways
+def test_a_stored_response_stands_for_its_conversation(server, stream):
+    server.script.write(THOUGHT, "On it.", *CALLS, EOS)
+    first = respond(server, stream, tools=[FUNCTION], instructions="Only once.")
+    assert first.id.startswith("resp_")
+    assert server.openai.responses.retrieve(first.id).to_dict() == first.to_dict()
+    results = [
+        {"type": "function_call_output", "call_id": call.call_id, "output": f"saved {i}"}
+        for i, call in enumerate(first.output[2:])
+    ]
+    server.script.write("ok", EOS)
+    references = [{"type": "item_reference", "id": item.id} for item in first.output]
+    for output in [item.to_dict() for item in first.output], references:
+        respond(server, tools=[FUNCTION], input=[*HELLO, *output, *results])
+    fields = {"tools": [FUNCTION], "input": results, "previous_response_id": first.id}
+    second = respond(server, stream, **fields)
+    assert server.prompts[1:] == server.prompts[1:2] * 3
+    count = server.openai.responses.input_tokens.count(**fields)
+    assert (count.input_tokens, second.previous_response_id) == (
+        second.usage.input_tokens,
+        first.id,
+    )
+
+    server.openai.responses.delete(first.id)
+    respond(server, tools=[FUNCTION], input="And?", previous_response_id=second.id)
+    assert ROUND_TRIP in server.prompts[-1]
+    for name in first.id, respond(server, store=False).id:
+        with pytest.raises(openai.NotFoundError, match="not stored"):
+            server.openai.responses.retrieve(name)
+    with pytest.raises(openai.NotFoundError, match="not stored"):
+        respond(server, input=references)
+
+
+def test_the_least_recently_used_response_makes_room(server, monkeypatch):
+    monkeypatch.setattr(responses_store, "MAX_BYTES", 25_000)
+    used, unused = (respond(server, metadata={"a": "b" * 9000}).id for _ in range(2))
+    server.openai.responses.retrieve(used)
+    respond(server, metadata={"a": "b" * 9000})
+    statuses = [server.http.get(f"/v1/responses/{name}").status_code for name in (used, unused)]
+    assert statuses == [200, 404]
+
+
+def test_hints_are_accepted(server):
+    hints = {"store": True, "service_tier": "flex", "max_output_tokens": 1, "truncation": "auto"}
+    respond(server, text={"verbosity": "low"}, include=["web_search_call.results"], **hints)
+    server.chat(verbosity="low", store=True, max_tokens=1)
+    ask(server, max_tokens=1, extra_body={"thinking": {"type": "between_tools"}})
+    assert len(server.prompts) == 3
+
+
+def test_tools_may_come_in_the_conversation(server):
+    server.script.write(CALLS[1], EOS)
+    more = {"type": "additional_tools", "role": "developer", "tools": [FUNCTION]}
+    first = respond(server, input=[more, *HELLO])
+    second = respond(server, input=[more, *HELLO], previous_response_id=first.id)
+    assert [first.output[0].name, second.output[0].name] == ["save", "save"]
+
+
+@both_ways
+def test_a_custom_tool_in_a_chat(server, stream):
+    server.script.write(write_call("hermes", "patch", {"input": '+ "a"\n'}), CALLS[1], EOS)
+    tools = [{"type": "custom", "custom": {"name": "patch"}}]
+    tools += [{"type": "function", "function": {"name": "save", "parameters": SCHEMA}}]
+    reply = server.chat(tools=tools, stream=stream)
+    pieces = [c.choices[0].delta for c in reply] if stream else [reply.choices[0].message]
+    patch, save, *_ = (call.to_dict() for piece in pieces for call in piece.tool_calls or ())
+    assert patch["custom"] == {"name": "patch", "input": '+ "a"\n'}
+    assert save["function"]["name"] == "save"
+    server.chat([*HELLO, {"role": "assistant", "tool_calls": [patch]}, *HELLO], max_tokens=1)
+    assert '[patch input=+ "a"\n]' in server.prompts[-1]
+
+
+def test_no_attachment_or_foreign_tool_ends_a_conversation(server):
+    def turn(*parts):
+        return [{"role": "user", "content": list(parts)}]
+
+    server.chat(turn({"type": "image_url", "image_url": {"url": "data:,"}}))
+    respond(server, input=turn({"type": "input_file", "file_data": ""}))
+    ask(server, messages=turn(IMAGE))
+    assert ["cannot see" in prompt for prompt in server.prompts] == [True] * 3
+
+    search = {"type": "web_search_call", "action": {"query": "foxes"}, "encrypted_content": "xyz"}
+    respond(server, input=[*HELLO, search, *HELLO])
+    ask(server, messages=turn({"type": "document", "source": {"type": "text", "data": "foxes"}}))
+    ask(server, messages=turn(search | {"type": "server_tool_use"}))
+    assert [("foxes" in p, "xyz" in p) for p in server.prompts[3:]] == [(True, False)] * 3
+
+
+def test_templates_and_tokens_on_their_own(server):
+    def post(path, **body):
+        return server.http.post(path, json=body).json()
+
+    count = server.chat().usage.prompt_tokens
+    assert post("/apply-template", messages=HELLO) == {"prompt": server.prompts[0]}
+    assert post("/v1/chat/completions/input_tokens", messages=HELLO) == {"input_tokens": count}
+    tokens = post("/tokenize", content=server.prompts[0])["tokens"]
+    assert (len(tokens), post("/detokenize", tokens=tokens)["content"]) == (
+        count,
+        server.prompts[0],
+    )
+    pieces = post("/tokenize", content="aé", with_pieces=True)["tokens"]
+    assert [token["piece"] for token in pieces] == ["a", [0xC3], [0xA9]]
+    assert len(post("/tokenize", content="a" * 50_000)["tokens"]) == 50_000
+    assert post("/detokenize", tokens=[-1])["error"]["param"] == "tokens"
 
 
 @both_ways
@@ -250,8 +352,7 @@ def test_every_kind_of_result_becomes_text(server):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "image"),
-        ({"messages": [*HELLO, {"role": "assistant", "content": "Well"}]}, "prefilled"),
+        ({"messages": [{"role": "user", "content": []}]}, "content"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
         ({"tools": [TOOL], "tool_choice": {"type": "tool", "name": "load"}}, "load"),
         ({"system": "a" * 2000}, "prompt is too long"),

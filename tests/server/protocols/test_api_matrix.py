@@ -40,6 +40,7 @@ PARAMETERS = [
     BOUND | PENALTIES | {"logprobs": True},
     {"response_format": {"type": "json_object"}},
     {"tools": [TOOL], "tool_choice": "required", "max_tokens": 90},
+    {"min_tokens": 20, "stop_token_ids": list(range(100, 140))},
     {"prediction": {"type": "content", "content": "abcd" * 9}, "logit_bias": {"64": 8, "65": 8}},
 ]
 REQUESTS = [
@@ -98,6 +99,8 @@ def test_defaults_come_from_the_model(plain):
 
     assert text() == text(temperature=0.7, top_k=100) != text(temperature=1, top_k=0)
     assert text() != text(frequency_penalty=-2)
+    assert text() != text(repeat_penalty=9) == text(repetition_penalty=9)
+    assert text() != text(logit_bias=[[70, 9]]) == text(logit_bias={"70": 9})
 
 
 def test_streamed_choices_and_logprobs_equal_the_whole_ones(plain):

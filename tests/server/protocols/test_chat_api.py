@@ -87,6 +87,11 @@ def test_tokens_are_sent_as_soon_as_they_are_accepted(server):
         ({"stop": "fox"}, "red ", "stop"),
         ({"stop": ["never", "ran"]}, "red fox ", "stop"),
         ({"max_tokens": 2}, "red fo", "length"),
+        ({"max_tokens": 2.0}, "red fo", "length"),
+        ({"extra_body": {"n_predict": 2}}, "red fo", "length"),
+        ({"max_tokens": -1, "stop": "fox"}, "red ", "stop"),
+        ({"extra_body": {"stop_token_ids": [258]}}, "red fo", "stop"),
+        ({"stop": ["red", "x"], "extra_body": {"min_tokens": 1}}, "red fo", "stop"),
         ({"max_completion_tokens": 3}, "red fox ran", "length"),
         (
             {"max_tokens": 17, "extra_body": {"ignore_eos": True}},
@@ -126,7 +131,7 @@ def test_all_parts_and_the_developer_role_reach_the_prompt(server):
         ({"messages": None}, "messages"),
         ({"messages": [{"role": "king", "content": "x"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "images"),
+        ({"messages": [{"role": "user", "content": [{"type": "txet"}]}]}, "known type"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": "hot"}, "temperature"),
         ({"top_p": 1.5}, "top_p"),
@@ -152,7 +157,14 @@ def test_all_parts_and_the_developer_role_reach_the_prompt(server):
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "#"}}}},
             "no text matches",
         ),
-        ({"tools": [{"type": "custom"}]}, "tools[0].type"),
+        ({"tools": [{"type": "custom"}]}, "needs the field custom"),
+        ({"continue_final_message": True}, "assistant"),
+        ({"add_generation_prompt": False}, "continue_final_message"),
+        ({"mirostat": 2}, "mirostat"),
+        ({"max_tokens": 1.5}, "max_tokens"),
+        ({"stop_token_ids": [288]}, "stop_token_ids"),
+        ({"grammar": "root ::= (a"}, "GBNF"),
+        ({"json_schema": {}, "guided_choice": ["a"]}, "only one"),
         ({"tool_choice": "required"}, "tool"),
         ({"tool_choice": {"type": "function", "function": {"name": "absent"}}}, "absent"),
         ({"chat_template_kwargs": {"chat_template": "mine"}}, "cannot set chat_template"),
@@ -201,8 +213,18 @@ def test_a_prompt_that_just_fits_gets_its_token(server):
 
 
 def test_unknown_routes_get_an_error_body(server):
-    assert server.http.get("/v1/nothing").json()["error"]["message"] == "Not Found"
+    reply = server.http.post("/v1/chat/completion")
+    assert reply.status_code == 404
+    assert reply.json()["error"]["message"].endswith("the nearest is /v1/chat/completions")
     assert server.http.get("/v1/chat/completions").status_code == 405
+
+
+@pytest.mark.parametrize("base", ["", "/v1/v1", "/v1/"])
+def test_a_base_url_may_lack_or_repeat_its_version(server, base):
+    assert server.http.post(f"{base}/chat/completions", json={"messages": HELLO}).is_success
+    assert server.http.get(f"{base}/models/").json()["object"] == "list"
+    assert server.http.post(f"{base}/messages", json={}).json()["type"] == "error"
+    assert server.http.get(f"{base}/health").is_success
 
 
 def test_a_full_queue_is_refused_and_harms_nobody(server):

@@ -38,7 +38,7 @@ class Messages:
 
     async def count_tokens(self, http: Request) -> Json:
         body = await read_body(http, CountRequest)
-        return {"input_tokens": await self._service.count(body.chat())}
+        return {"input_tokens": len(await self._service.prompt(body.chat()))}
 
 
 class MessageReply(PartedReply):

@@ -9,12 +9,13 @@ from quickset_engine import RequestError, Sampling
 
 from ...chat.conversation import Chat, Json, Settings, Tool, call, message
 from ...http.bodies import Schema
-from ..parameters import MAX_MESSAGES, MAX_TOOLS, Common, JsonSchema, Stop, ToolName
-from ..turns import UNSEEN, text_of, turns
+from ..parameters import MAX_MESSAGES, MAX_TOOLS, Common, JsonSchema, Stop, Thinking, ToolName
+from ..turns import UNSEEN, UNSEEN_ATTACHMENT, record, text_of, turns
 
 # Claude Code opens its system prompt with this. It differs between requests and is not meant for
 # the model, and with it no prompt would share a prefix with an earlier one.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*", re.IGNORECASE)
+SERVER_TOOL = re.compile(r"\w+_tool_(use|result)")
 
 
 class TextBlock(Schema):
@@ -43,14 +44,38 @@ class ToolUse(Schema):
         return message("assistant", "", tool_calls=[call(self.id, self.name, self.input)])
 
 
-def _result_text(parts: Any) -> Any:
-    def readable(part: Any) -> Any:
-        """A client's search of its own tools answers with references."""
-        if isinstance(part, dict) and part.get("type") == "tool_reference":
-            return {"type": "text", "text": f"You can now call {part.get('tool_name')}."}
-        return part
+def _readable(block: Any) -> Any:
+    """The other kinds of block, as text."""
+    match block:
+        case {"type": "tool_reference"}:  # from a client's search of its own tools
+            text = f"You can now call {block.get('tool_name')}."
+        case {"type": "document", "source": {"type": "text", "data": body}}:
+            text = _titled(block, body)
+        case {"type": "document", "source": {"type": "content", "content": body}}:
+            text = _titled(block, text_of(body, ["text"]))
+        case {"type": "search_result", "content": body}:
+            text = _titled(block, text_of(body, ["text"]))
+        case {"type": str(kind)} if SERVER_TOOL.fullmatch(kind):
+            text = record(block)
+        case _:
+            return block
+    return {"type": "text", "text": text}
 
-    return text_of([*map(readable, parts)], ["text"], UNSEEN) if isinstance(parts, list) else parts
+
+def _titled(block: Json, body: Any) -> str:
+    heads = [block.get(name) for name in ("title", "source", "context")]
+    return "\n".join([*(head for head in heads if isinstance(head, str)), str(body)])
+
+
+def _result_text(parts: Any) -> Any:
+    return text_of([*map(_readable, parts)], ["text"], UNSEEN) if isinstance(parts, list) else parts
+
+
+class Attachment(Schema):
+    type: Literal["image", "document"]
+
+    def piece(self, role: str) -> Json:
+        return message(role, UNSEEN_ATTACHMENT)
 
 
 class ToolResult(Schema):
@@ -68,7 +93,11 @@ def _blocks(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-Block = Annotated[TextBlock | ThinkingBlock | ToolUse | ToolResult, Field(discriminator="type")]
+Block = Annotated[
+    TextBlock | ThinkingBlock | Attachment | ToolUse | ToolResult,
+    Field(discriminator="type"),
+    BeforeValidator(_readable),
+]
 
 
 class Message(Schema):
@@ -90,10 +119,6 @@ class ToolChoice(Schema):
     disable_parallel_tool_use: bool = False
 
 
-class Thinking(Schema):
-    type: Literal["enabled", "adaptive", "disabled"]
-
-
 class OutputConfig(Schema):
     effort: Literal["low", "medium", "high", "xhigh", "max"] = "medium"
     format: JsonSchema | None = None
@@ -113,6 +138,8 @@ class CountRequest(Common):
         pieces = [block.piece("system") for block in self.system]
         pieces += [block.piece(turn.role) for turn in self.messages for block in turn.content]
         messages = [turn for turn in turns(pieces) if turn != message("system", "")]
+        if not messages:
+            raise RequestError("messages: none has any content", "messages")
         tools = [Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools]
         choice, output = self.tool_choice, self.output_config
         return Chat(
@@ -124,6 +151,7 @@ class CountRequest(Common):
             schema=output.format.schema_ if output.format else None,
             effort="none" if self.thinking.type == "disabled" else output.effort,
             effort_is_binding=False,
+            continues=messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
         )
 
 
@@ -135,7 +163,5 @@ class MessageRequest(CountRequest):
     cache_control: Json = Field({})  # every prefix is cached
 
     def settings(self, defaults: Sampling, arrival: float) -> Settings:
-        if self.messages[-1].role == "assistant":
-            problem = "the last message is the assistant's, and a reply cannot be prefilled"
-            raise RequestError(f"messages: {problem}", "messages")
-        return self._settings("msg", defaults, arrival=arrival, max_tokens=self.max_tokens)
+        budget = self.thinking.budget_tokens
+        return self._settings("msg_", defaults, budget, arrival=arrival, max_tokens=self.max_tokens)

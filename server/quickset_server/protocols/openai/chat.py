@@ -9,13 +9,14 @@ from starlette.responses import Response
 from quickset_engine import Logprob
 
 from ...chat.conversation import Json
-from ...chat.events import Answer, Arguments, CallStart, Finish, Reasoning, Round, Text
+from ...chat.events import Answer, Arguments, Call, CallStart, Finish, Reasoning, Round, Text
 from ...config import Config
 from ...http.bodies import read_body
 from ...http.streaming import StreamedReply, whole_reply
 from ...runtime.generation import Generation
 from ...runtime.service import Service
 from .chat_schema import ChatRequest
+from .chat_tools import custom_input
 from .envelope import Envelope, choice, token_text
 from .trace import trace_field
 
@@ -30,18 +31,31 @@ class ChatCompletions:
         body = await read_body(http, ChatRequest)
         settings = body.settings(info.sampling, arrival)
         generation = await self._service.chat(body.chat(), settings)
+        custom = {tool.custom.name for tool in body.tools if tool.type == "custom" and tool.custom}
         envelope = Envelope(settings.name, info.name, generation)
         if body.stream:
-            deltas, usage = self._deltas(generation), body.stream_options.include_usage
+            deltas, usage = self._deltas(generation, custom), body.stream_options.include_usage
             chunks = envelope.chunks("chat.completion.chunk", deltas, usage)
             return StreamedReply(generation, chunks, self._config)
-        reply = envelope.whole("chat.completion", self._choices(generation, body.logprobs))
+        reply = envelope.whole("chat.completion", self._choices(generation, body.logprobs, custom))
         return await whole_reply(generation, reply, http)
 
-    async def _deltas(self, generation: Generation) -> AsyncIterator[Json]:
+    async def count_tokens(self, http: Request) -> Json:
+        body = await read_body(http, ChatRequest)
+        return {"input_tokens": len(await self._service.prompt(body.chat()))}
+
+    async def apply_template(self, http: Request) -> Json:
+        body = await read_body(http, ChatRequest)
+        return {"prompt": await self._service.decode(await self._service.prompt(body.chat()))}
+
+    async def _deltas(self, generation: Generation, custom: set[str]) -> AsyncIterator[Json]:
+        held: dict[int, tuple[int, Call]] = {}  # a custom call's input is known once it is whole
         for index in range(len(generation.jobs)):
             yield choice(index, delta={"role": "assistant", "content": ""})
         async for index, event in generation.events():
+            if isinstance(event, CallStart | Finish) and index in held:
+                number, made = held.pop(index)
+                yield choice(index, delta={"tool_calls": [{"index": number} | _call(made, custom)]})
             match event:
                 case Round():
                     trace = trace_field(event, self._service.vocabulary)
@@ -51,8 +65,12 @@ class ChatCompletions:
                 case Text(text, entries):
                     logprobs = self._logprobs(entries) if entries else None
                     yield choice(index, logprobs, delta={"content": text})
+                case CallStart(number, call_id, name) if name in custom:
+                    held[index] = number, Call(call_id, name)
+                case Arguments(_, text) if index in held:
+                    held[index][1].arguments += text
                 case CallStart(number, call_id, name):
-                    call = {"index": number} | _call(call_id, name, "")
+                    call = {"index": number} | _call(Call(call_id, name), custom)
                     yield choice(index, delta={"tool_calls": [call]})
                 case Arguments(number, text):
                     call = {"index": number, "function": {"arguments": text}}
@@ -60,13 +78,15 @@ class ChatCompletions:
                 case Finish(reason):
                     yield choice(index, finish=reason, delta={})
 
-    async def _choices(self, generation: Generation, with_logprobs: bool) -> list[Json]:
+    async def _choices(
+        self, generation: Generation, with_logprobs: bool, custom: set[str]
+    ) -> list[Json]:
         return [
             choice(
                 index,
                 self._logprobs(answer.logprobs) if with_logprobs else None,
                 answer.finish_reason,
-                message=_message(answer),
+                message=_message(answer, custom),
             )
             for index, answer in enumerate(await generation.answers())
         ]
@@ -83,15 +103,19 @@ class ChatCompletions:
         return {"content": content, "refusal": None}
 
 
-def _message(answer: Answer) -> Json:
+def _message(answer: Answer, custom: set[str]) -> Json:
     message: Json = {"role": "assistant", "content": answer.text, "refusal": None}
     if answer.reasoning:
         message["reasoning_content"] = answer.reasoning
     if answer.calls:
         message["content"] = answer.text or None
-        message["tool_calls"] = [_call(c.id, c.name, c.arguments) for c in answer.calls]
+        message["tool_calls"] = [_call(made, custom) for made in answer.calls]
     return message
 
 
-def _call(call_id: str, name: str, arguments: str) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+def _call(made: Call, custom: set[str]) -> Json:
+    if made.name in custom:
+        kind, given = "custom", {"input": custom_input(made.arguments)}
+    else:
+        kind, given = "function", {"arguments": made.arguments}
+    return {"id": made.id, "type": kind, kind: {"name": made.name} | given}

@@ -12,14 +12,15 @@ from starlette.responses import Response
 from quickset_engine import Logprob, Sampling
 from quickset_engine.logprobs import MAX_TOP
 
-from ...chat.conversation import Json, Settings
+from ...chat.conversation import Completion, Json, Prompt, Settings
 from ...chat.events import Echo, Finish, Text
 from ...config import Config
 from ...http.bodies import read_body
 from ...http.streaming import StreamedReply, whole_reply
 from ...runtime.generation import Generation
-from ...runtime.service import Prompt, Service
-from ..parameters import Common
+from ...runtime.service import Service
+from ..parameters import TokenCount
+from .constraints import Constrained
 from .envelope import Envelope, choice, token_text
 
 COLUMNS = "tokens", "token_logprobs", "top_logprobs", "text_offset"
@@ -36,17 +37,19 @@ def _prompts(value: Any) -> list[Prompt]:
     raise ValueError("must be a string, a list of token ids, or a list of either")
 
 
-class CompletionRequest(Common):
-    unsupported = Common.unsupported | {"suffix": ("",), "response_format": ({"type": "text"},)}
-
+class CompletionRequest(Constrained):
     prompt: Annotated[list[Prompt], PlainValidator(_prompts, Prompt | list[Prompt])]
-    max_tokens: Annotated[int, Field(ge=0)] = 16
+    suffix: str = ""
+    max_tokens: TokenCount = 16
     echo: bool = False
     logprobs: Annotated[int | None, Field(ge=0, le=MAX_TOP)] = None
 
+    def completion(self) -> Completion:
+        return Completion(prompts=self.prompt, suffix=self.suffix, echo=self.echo, **self.demand())
+
     def settings(self, defaults: Sampling, arrival: float) -> Settings:
-        limits = {"max_tokens": self.max_tokens, "logprobs": self.logprobs}
-        return self._settings("cmpl", defaults, arrival=arrival, **limits)
+        limits: Json = {"max_tokens": self.max_tokens, "logprobs": self.logprobs}
+        return self._settings("cmpl-", defaults, arrival=arrival, **limits)
 
 
 class Completions:
@@ -58,7 +61,7 @@ class Completions:
         arrival, info = time.perf_counter(), self._service.info
         body = await read_body(http, CompletionRequest)
         settings = body.settings(info.sampling, arrival)
-        generation = await self._service.complete(body.prompt, settings, body.echo)
+        generation = await self._service.complete(body.completion(), settings)
         envelope = Envelope(settings.name, info.name, generation)
         pieces = self._pieces(generation, body)
         if body.stream:

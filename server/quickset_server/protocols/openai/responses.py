@@ -1,10 +1,12 @@
-"""POST /v1/responses."""
+"""The routes under /v1/responses."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import count
 from typing import Any
 
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -15,8 +17,10 @@ from ...http.errors import ApiError
 from ...runtime.generation import Generation
 from ...runtime.service import Service
 from ..parts import Part, PartedReply
-from .responses_schema import STATELESS, ResponseRequest
-from .responses_tools import custom_input, full_name
+from .chat_tools import custom_input
+from .responses_schema import ResponseRequest
+from .responses_store import FORGOTTEN, ResponseStore
+from .responses_tools import full_name
 
 # For each type of item: how its id begins, what its events are called, and the field they fill.
 ITEMS = {
@@ -31,25 +35,50 @@ class Responses:
     def __init__(self, service: Service, config: Config) -> None:
         self._service = service
         self._config = config
+        self._store = ResponseStore()
 
     async def create(self, http: Request) -> Response:
         arrival, info = time.perf_counter(), self._service.info
         body = await read_body(http, ResponseRequest)
+        history = await run_in_threadpool(self._store.resolve, body)
         settings = body.settings(info.sampling, arrival)
         generation = await self._service.chat(body.chat(), settings)
-        reply = ResponseReply(generation, body, settings, info.name)
+        keep = partial(self._store.add, history=history) if body.store else None
+        reply = ResponseReply(generation, body, settings, info.name, keep)
         return await reply.send(http, body.stream, self._config)
 
-    async def stored(self) -> None:
-        raise ApiError(404, STATELESS, code="unsupported")
+    async def count_tokens(self, http: Request) -> Json:
+        body = await read_body(http, ResponseRequest)
+        await run_in_threadpool(self._store.resolve, body)
+        tokens = await self._service.prompt(body.chat())
+        return {"object": "response.input_tokens", "input_tokens": len(tokens)}
+
+    async def retrieve(self, name: str, stream: str = "false") -> Response:
+        if stream != "false":
+            problem = "a stored response cannot be streamed again"
+            raise ApiError(400, problem, param="stream", code="unsupported")
+        if not (stored := self._store.get(name)):
+            raise ApiError(404, f"the response {name!r:.80} {FORGOTTEN}")
+        return Response(stored.response, media_type="application/json")
+
+    async def delete(self, name: str) -> Json:
+        if not self._store.remove(name):
+            raise ApiError(404, f"the response {name!r:.80} {FORGOTTEN}")
+        return {"id": name, "object": "response", "deleted": True}
 
 
 class ResponseReply(PartedReply):
     def __init__(
-        self, generation: Generation, body: ResponseRequest, settings: Settings, model: str
+        self,
+        generation: Generation,
+        body: ResponseRequest,
+        settings: Settings,
+        model: str,
+        keep: Callable[[Json], None] | None,
     ) -> None:
         super().__init__(generation)
-        self._serial = settings.name.partition("-")[2]
+        self._serial = settings.name.partition("_")[2]
+        self._keep = keep
         self._numbers = count()
         self._tools = {full_name(space, t.name): (space, t) for space, t in body.members()}
         self._head = body.echo() | {
@@ -98,6 +127,8 @@ class ResponseReply(PartedReply):
 
     def closing(self) -> Iterator[Json]:
         response = self.whole()
+        if self._keep:
+            self._keep(response)
         yield self._event(response["status"], response=response)
 
     def failure(self, error: ApiError) -> Json:

@@ -4,48 +4,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ...chat.conversation import Json, Tool, decoded
+from ...chat.conversation import Json
 from ...http.bodies import Schema
 from ..parameters import MAX_TOOLS, ToolName
-from .chat_schema import Function
-
-INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+from .chat_tools import Custom, Function
 
 
 def full_name(namespace: str, name: str) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-def custom_input(arguments: str) -> str:
-    text = decoded(arguments).get("input")
-    return text if isinstance(text, str) else arguments
-
-
 class FunctionTool(Function):
     type: Literal["function"]
 
-    def offered(self, name: str) -> Tool:
-        return Tool(name, self.description, self.parameters, self.strict)
 
-
-class InputFormat(Schema):
-    syntax: str = ""
-    definition: str = ""
-
-
-class CustomTool(Schema):
-    """It takes free text, which models can only write as a function's one argument."""
-
+class CustomTool(Custom):
     type: Literal["custom"]
-    name: ToolName
-    description: str = ""
-    format: InputFormat = InputFormat()
-
-    def offered(self, name: str) -> Tool:
-        text = f"{self.description}\nPass the whole text as the string `input`."
-        if self.format.definition:
-            text += f" It follows this {self.format.syntax} grammar:\n{self.format.definition}"
-        return Tool(name, text.lstrip(), INPUT)
 
 
 Member = FunctionTool | CustomTool

@@ -1,0 +1,53 @@
+"""POST /tokenize and /detokenize, in llama.cpp's form."""
+
+from typing import Annotated
+
+from pydantic import AliasChoices, Field
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from quickset_engine import RequestError
+
+from ..chat.conversation import Json
+from ..http.bodies import Schema, read_body
+from ..runtime.service import Service
+
+MAX_LENGTH = 1 << 20  # in characters or in tokens
+
+
+class TokenizeRequest(Schema):
+    content: str = Field(max_length=MAX_LENGTH, validation_alias=AliasChoices("content", "prompt"))
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class DetokenizeRequest(Schema):
+    tokens: Annotated[list[int], Field(max_length=MAX_LENGTH)]
+
+
+class Tokens:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def tokenize(self, http: Request) -> Response:
+        return await run_in_threadpool(self._tokenize, await read_body(http, TokenizeRequest))
+
+    async def detokenize(self, http: Request) -> Json:
+        body, vocab = await read_body(http, DetokenizeRequest), self._service.info.vocab
+        if body.tokens and not 0 <= min(body.tokens) <= max(body.tokens) < vocab:
+            raise RequestError(f"tokens: ids must lie between 0 and {vocab - 1}", "tokens")
+        return {"content": await self._service.decode(body.tokens)}
+
+    def _tokenize(self, body: TokenizeRequest) -> Response:
+        tokens = self._service.tokenize(body.content, body.add_special, body.parse_special)
+        return JSONResponse({"tokens": [*map(self._piece, tokens)] if body.with_pieces else tokens})
+
+    def _piece(self, token: int) -> Json:
+        """A token that is only part of a character is given as its bytes."""
+        data = self._service.vocabulary.bytes_of(token)
+        try:
+            return {"id": token, "piece": data.decode()}
+        except UnicodeDecodeError:
+            return {"id": token, "piece": list(data)}
