@@ -30,6 +30,10 @@ def server(tmp_path_factory, home):
         yield client
 
 
+def deep_rule(n):
+    return f"r{n} ::= " + '("a"? ' * 8 + f"r{n + 1}" + '|"b")' * 8 + "\n"
+
+
 def complete(server, **fields):
     return server.http.post("/v1/completions", json={"prompt": "a"} | fields)
 
@@ -64,6 +68,7 @@ def test_every_spelling_of_a_constraint_is_enforced(server, fields, pattern):
     [
         {"grammar": "root ::= " + "(" * 9000 + '"a"' + ")" * 9000},
         {"grammar": "".join(f"r{n} ::= r{n + 1}\n" for n in range(5000)) + "root ::= r0"},
+        {"grammar": "root ::= r0\n" + "".join(map(deep_rule, range(900))) + "r900 ::= root"},
         {"grammar": "root ::= absent"},
         {"guided_regex": "(?=a)"},
         {"guided_regex": "(" * 9000 + ")" * 9000},
@@ -72,12 +77,6 @@ def test_every_spelling_of_a_constraint_is_enforced(server, fields, pattern):
 )
 def test_a_constraint_that_cannot_be_enforced_is_refused(server, fields):
     assert complete(server, **fields).status_code == 400
-
-
-def test_the_longest_chain_of_rules_does_not_end_the_process(server):
-    rules = "".join(f'r{n} ::= ((("a"? r{n + 1})+ | "b")+)\n' for n in range(998))
-    reply = complete(server, grammar=f'root ::= r0\n{rules}r998 ::= "c"', max_tokens=1)
-    assert reply.status_code in (200, 400)
 
 
 def test_a_rendered_prompt_gets_no_second_opening(server):

@@ -4,7 +4,7 @@ import re
 from typing import Annotated, Any, Literal
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import GrammarParser, resolve
+from llguidance.gbnf_to_lark import ASTNode, GrammarParser, resolve
 from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_core import from_json, to_json
 
@@ -16,7 +16,9 @@ from ...http.bodies import Schema
 from ..parameters import Common, JsonSchema
 
 MAX_GRAMMAR = 100_000  # characters
-MAX_RULES = 1000  # llguidance recurses along them, and a full stack ends the process
+MAX_RULES = 1000
+# Of all rules, summed. llguidance recurses through them, and a full stack ends the process.
+MAX_DEPTH = 3000
 MAX_OPTIONS = 10_000
 
 
@@ -28,12 +30,18 @@ def _from_gbnf(gbnf: str) -> str:
         if len(rules) > MAX_RULES:
             raise ValueError(f"it has more than {MAX_RULES} rules")
         resolve(rules)
+        if sum(_depth(rule.alternatives) for rule in rules.values()) > MAX_DEPTH:
+            raise ValueError("its rules are too many for how deeply they nest")
         start = rules.pop("start")
         # Lexemes are greedy, so `word "s"` could never end. As a single lexeme it is exact.
         head = "start: WHOLE_\nWHOLE_" if start.alternatives.is_terminal() else "start"
         return "\n".join([f"{head}: {start.alternatives.top_str()}", *map(str, rules.values())])
     except Exception as error:  # the converter raises no narrower kind
-        raise ValueError(f"is not a grammar in GBNF: {one_line(error)}") from error
+        raise ValueError(f"cannot be read as GBNF: {one_line(error)}") from error
+
+
+def _depth(node: ASTNode) -> int:
+    return 1 + max(map(_depth, node.children()), default=0)
 
 
 def _unescaped(escape: re.Match[str]) -> str:
