@@ -1,8 +1,10 @@
 """The routes."""
 
 import time
+from collections.abc import AsyncIterator
+from functools import partial
 
-from fastapi import Depends, FastAPI
+from fastapi import Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
@@ -13,8 +15,10 @@ from . import page
 from .chat.conversation import Json
 from .config import Config
 from .http.access import protect
+from .http.bodies import receive_body
 from .http.errors import ApiError, refuse
 from .http.paths import Paths, no_route
+from .http.uploads import Linger, Uploads
 from .protocols.anthropic.messages import Messages
 from .protocols.openai.chat import ChatCompletions
 from .protocols.openai.completions import Completions
@@ -29,6 +33,8 @@ def create_app(worker: Worker, config: Config) -> FastAPI:
     for kind in ApiError, RequestError, HTTPException, Exception:
         app.add_exception_handler(kind, refuse)
     protect(app, config)
+    app.add_middleware(Linger, timeout_s=config.receive_timeout_s)
+    app.state.uploads = Uploads(config.receive_timeout_s)
     app.add_middleware(Paths, routes=app.routes)
     app.router.default = no_route
     app.include_router(page.router)
@@ -43,25 +49,29 @@ def create_app(worker: Worker, config: Config) -> FastAPI:
         "max_model_len": info.context,
     }
 
-    async def has_room() -> None:
+    async def has_room(http: Request) -> AsyncIterator[None]:
+        """A request takes a place once its body is here, so a slow sender keeps nobody out."""
         worker.check_room()
+        await receive_body(http)
+        with worker.preparing():
+            yield
 
-    generating = [Depends(has_room)]
+    post = partial(app.post, dependencies=[Depends(has_room, scope="function")])
     chats, completions = ChatCompletions(service, config), Completions(service, config)
     responses, messages = Responses(service, config), Messages(service, config)
     tokens = Tokens(service)
-    app.post("/v1/chat/completions", dependencies=generating)(chats.create)
-    app.post("/v1/chat/completions/input_tokens")(chats.count_tokens)
-    app.post("/v1/completions", dependencies=generating)(completions.create)
-    app.post("/v1/responses", dependencies=generating)(responses.create)
-    app.post("/v1/responses/input_tokens")(responses.count_tokens)
+    post("/v1/chat/completions")(chats.create)
+    post("/v1/chat/completions/input_tokens")(chats.count_tokens)
+    post("/v1/completions")(completions.create)
+    post("/v1/responses")(responses.create)
+    post("/v1/responses/input_tokens")(responses.count_tokens)
     app.get("/v1/responses/{name}")(responses.retrieve)
     app.delete("/v1/responses/{name}")(responses.delete)
-    app.post("/v1/messages", dependencies=generating)(messages.create)
-    app.post("/v1/messages/count_tokens")(messages.count_tokens)
-    app.post("/apply-template")(chats.apply_template)
-    app.post("/tokenize")(tokens.tokenize)
-    app.post("/detokenize")(tokens.detokenize)
+    post("/v1/messages")(messages.create)
+    post("/v1/messages/count_tokens")(messages.count_tokens)
+    post("/apply-template")(chats.apply_template)
+    post("/tokenize")(tokens.tokenize)
+    post("/detokenize")(tokens.detokenize)
 
     @app.get("/v1/models")
     async def list_models() -> Json:

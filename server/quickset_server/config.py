@@ -21,3 +21,5 @@ class Config:
     drain_s: float = 20.0  # how long running requests may go on after SIGTERM
     send_timeout_s: float = 120.0  # a client that takes no bytes for so long is dropped
     keep_alive_s: float = 5.0
+    receive_timeout_s: float = 20.0  # for a request's headers, and for a pause in its body
+    max_connections: int = 1024  # importing mlx-lm sets the limit on open files to 2,048

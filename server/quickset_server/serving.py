@@ -1,13 +1,18 @@
 """A server's life: take the port, load the model, serve, drain, save."""
 
+import asyncio
 import gc
 import logging
+import math
+import os
 import signal
 import socket
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import NoReturn, cast
 
 import uvicorn
 
@@ -16,9 +21,16 @@ from quickset_engine import Engine
 from .app import create_app
 from .config import Config
 from .http.access import is_loopback
+from .http.connections import Connection
 from .runtime.worker import Worker
 
 log = logging.getLogger(__name__)
+
+# asyncio accepts a whole backlog before any connection is counted, and each takes a file. So its
+# backlog is small, and the system's is raised afterwards.
+ACCEPT_AT_ONCE, BACKLOG = 64, 4096
+LAST_WORDS_S = 2.0  # for clients to take their errors
+SWITCH_INTERVAL_S = 0.001
 
 
 class StartError(Exception):
@@ -26,8 +38,9 @@ class StartError(Exception):
 
 
 def serve(config: Config) -> None:
-    # uvicorn raises the signal again once it has drained. Leaving by exception saves the budget.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    """Raises `StartError` if it cannot begin, and exits with status 1 if the engine dies."""
+    for number in signal.SIGINT, signal.SIGTERM:  # while it serves, the server has its own
+        signal.signal(number, lambda *_: _exit_now())
     # Bind first, so that a busy port shows at once; listen last, so that no client waits on a load.
     with _naming_the_address(config):
         family, kind, _, _, address = socket.getaddrinfo(
@@ -44,35 +57,89 @@ def serve(config: Config) -> None:
 
     # Or each full collection walks all that was imported, in mid-round. A model stays collectable.
     gc.freeze()
+    # The engine waits so long for the GIL after each native call while a body is being parsed.
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
     log.info("Loading %s", config.model)
     worker = Worker(partial(Engine, config.model, config.engine), config)
     try:
         server = Server(worker, config)
         with _naming_the_address(config):
-            listener.listen()
+            listener.listen(BACKLOG)
         host = f"[{config.host}]" if ":" in config.host else config.host
         info = worker.info
         log.info("Drafter: %s. Kernels: %s. Context: %d.", info.drafter, info.kernels, info.context)
         log.info("Serving %s at http://%s:%d/v1", info.name, host, listener.getsockname()[1])
         server.run([listener])
+        has_died = not worker.is_alive
     finally:
         worker.stop()
+    if has_died:
+        log.error("Exiting, because the engine has stopped")
+        sys.exit(1)
+    if worker.is_alive:
+        _exit_now()
+
+
+def _exit_now() -> NoReturn:
+    """The interpreter's own exit can abort the process while another thread is inside MLX."""
+    os._exit(0)
 
 
 class Server(uvicorn.Server):
     def __init__(self, worker: Worker, config: Config) -> None:
         settings = uvicorn.Config(
             create_app(worker, config),
+            http=cast(type[Connection], partial(Connection, config)),
+            ws="none",
+            backlog=ACCEPT_AT_ONCE,
             log_config=None,
             access_log=False,
-            timeout_graceful_shutdown=round(config.drain_s) + 2,
+            timeout_graceful_shutdown=round(config.drain_s + 2 * LAST_WORDS_S),
         )
         super().__init__(settings)
         self._worker = worker
+        self._drain_s = config.drain_s
+        self._closes_at = math.inf  # when all connections are dropped
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(BACKLOG)
+
+    async def on_tick(self, counter: int) -> bool:
+        """Ten times a second. True ends the server."""
+        now = time.monotonic()
+        if counter % 5 == 0:
+            for connection in self._connections():
+                connection.drop_if_overdue(now)
+        if not self._worker.is_alive:
+            self._drain(0)
+        return await super().on_tick(counter) or now > self._closes_at
+
+    def handle_exit(self, sig: int, frame: object) -> None:
+        """uvicorn's own would abandon the running tasks at the second signal."""
+        if self.should_exit:
+            self._drain(0)
+        self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._worker.drain()
-        await super().shutdown(sockets)
+        self._drain(self._drain_s)
+        if requests := self._worker.num_requests:
+            message = "Stopping once %d request(s) end, within %.0f s. Ctrl-C ends them now"
+            log.info(message, requests, self._drain_s)
+        closing = asyncio.create_task(super().shutdown(sockets))
+        while not closing.done():
+            await asyncio.wait([closing], timeout=0.1)
+            for connection in self._connections() if time.monotonic() > self._closes_at else ():
+                connection.drop()
+        await closing
+
+    def _drain(self, seconds: float) -> None:
+        self._worker.drain(seconds)
+        self._closes_at = min(self._closes_at, time.monotonic() + seconds + LAST_WORDS_S)
+
+    def _connections(self) -> list[Connection]:
+        return cast(list[Connection], list(self.server_state.connections))
 
 
 @contextmanager

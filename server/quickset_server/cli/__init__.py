@@ -1,6 +1,5 @@
 """The `quickset` command."""
 
-import logging
 import os
 import sys
 from importlib.metadata import version
@@ -12,6 +11,7 @@ from quickset_engine import LoadError, RequestError
 
 from .. import serving
 from ..bench.prompts import BenchError
+from ..logs import set_up_logging
 from .bench import bench
 from .doctor import doctor
 from .models import models
@@ -46,9 +46,7 @@ def quickset(
 
 def main() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the kernels have the cores
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    for package in "quickset_server", "quickset_engine":
-        logging.getLogger(package).setLevel(logging.INFO)
+    set_up_logging()
     try:
         app()
     except (LoadError, RequestError, BenchError, serving.StartError) as error:

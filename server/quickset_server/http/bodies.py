@@ -1,14 +1,29 @@
 """Reads a request's JSON body, whatever content type the client declared."""
 
+import re
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-from pydantic_core import ErrorDetails, from_json
-from starlette.requests import ClientDisconnect, Request
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
+from pydantic_core import CoreSchema, ErrorDetails, from_json
+from starlette.requests import Request
 
 from .errors import ApiError
+from .limits import SMALL_BODY_BYTES, Totals, call_arguments
+from .threads import off_loop
 
-MAX_BODY_BYTES = 16 << 20
+HIGH, LOW = "d[89ab][0-9a-f]{2}", "d[c-f][0-9a-f]{2}"
+LONE_SURROGATE = re.compile(rf"\\u(?i:{HIGH}(?!\\u{LOW})|(?<!\\u{HIGH}\\u){LOW})")
+
+
+def _fail_fast(node: Any) -> None:
+    """Have each list and mapping in a core schema stop at its first fault."""
+    if isinstance(node, dict):
+        if node.get("type") in ("list", "dict"):
+            node["fail_fast"] = True
+        node = [inner for key, inner in node.items() if key != "default"]
+    if isinstance(node, list | tuple):
+        for inner in node:
+            _fail_fast(inner)
 
 
 class Schema(BaseModel):
@@ -24,38 +39,58 @@ class Schema(BaseModel):
             return fields
         return {name: value for name, value in fields.items() if value is not None}
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        _fail_fast(schema := handler(source))
+        return schema
+
 
 Body = TypeVar("Body", bound=Schema)
 
 
+async def receive_body(request: Request) -> bytearray:
+    """The body's bytes, which are kept for `read_body`."""
+    if not hasattr(request.state, "body"):
+        request.state.body = await request.app.state.uploads.receive(request)
+    return request.state.body  # type: ignore[no-any-return]
+
+
 async def read_body(request: Request, schema: type[Body]) -> Body:
+    body = await receive_body(request)
+    del request.state.body
+    return await off_loop(_read, body, schema, is_heavy=len(body) > SMALL_BODY_BYTES)
+
+
+def _read(body: bytearray, schema: type[Body]) -> Body:
+    totals = Totals()
+    if is_large := len(body) > SMALL_BODY_BYTES:
+        totals.add(body)
     try:
-        fields = from_json((await _receive(request)).decode("utf-8-sig"), allow_inf_nan=False)
+        fields = _parse(body.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
-        raise ApiError(400, f"the body is not UTF-8: see byte {error.start}") from error
+        raise ApiError(400, f"the body is not UTF-8: see byte {error.start}") from None
     except ValueError as error:
-        raise ApiError(400, f"the body is not valid JSON: {error}") from error
+        raise ApiError(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise ApiError(400, "the body must be a JSON object")
+    for arguments in call_arguments(fields) if is_large else ():
+        totals.add(arguments.encode())
     try:
         return schema.model_validate(fields)
     except ValidationError as error:
-        raise _explain(error.errors()[0]) from error
+        raise _explain(error.errors()[0]) from None
 
 
-async def _receive(request: Request) -> bytearray:
-    too_large = ApiError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
+def _parse(text: str) -> Any:
+    """Half a surrogate pair, which a client leaves when it cuts a text, is read as U+FFFD."""
     try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise too_large
-    except ClientDisconnect as error:
-        raise ApiError(400, "the client left before sending the whole body") from error
-    return body
+        return from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        if not re.search("surrogate|hex escape", str(error)):
+            raise
+    # With escaped backslashes spelled another way, every backslash that is left begins an escape.
+    mended = LONE_SURROGATE.sub("\ufffd", text.replace("\\\\", "\\u005c"))
+    return from_json(mended, allow_inf_nan=False)
 
 
 def _explain(problem: ErrorDetails) -> ApiError:

@@ -1,6 +1,7 @@
 """Every way in which a request can fail, as one exception that any protocol can render."""
 
 import logging
+import re
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -50,6 +51,13 @@ class ApiError(Exception):
             case _:
                 return cls(500, f"internal error ({type(error).__name__}); see the server's log")
 
+    def for_log(self) -> str:
+        """A message about a body may quote it, so only its code and its top field are given."""
+        if self.status != 400 and not self.param:
+            return str(self)
+        field = re.split(r"\W", self.param or "body")[0]
+        return f"{self.code or 'invalid'} in {field}"
+
     def openai_body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, kind)
@@ -66,7 +74,7 @@ class ApiError(Exception):
 
 async def refuse(request: Request, cause: Exception) -> Response:
     error, path = ApiError.of(cause), request.scope["path"]
-    log.warning("%s %.200r: %d %.300r", request.method, path, error.status, str(error))
+    log.warning("%s %.200r: %d %.300r", request.method, path, error.status, error.for_log())
     request.app.state.metrics.refusals.labels(error.status).inc()
     body = error.anthropic_body() if path.startswith("/v1/messages") else error.openai_body()
     return JSONResponse(body, error.status, error.headers)

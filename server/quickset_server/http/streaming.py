@@ -1,20 +1,26 @@
 """Sends a reply, streamed or whole, and abandons its work if the client leaves."""
 
 import asyncio
+import io
 import json
+import operator
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import suppress
 from typing import Any, Protocol
 
 from sse_starlette import EventSourceResponse
-from sse_starlette.sse import SendTimeoutError
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..config import Config
+from .threads import off_loop
 
 Json = dict[str, Any]
+
+# A callable in a reply stands for its result, which is then made only as it is written.
+WHOLE = json.JSONEncoder(
+    ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=operator.call
+)
 
 
 class Work(Protocol):
@@ -24,7 +30,7 @@ class Work(Protocol):
 
 def event(payload: Json) -> str:
     # ASCII only: some clients split lines at Unicode's other line separators too.
-    return json.dumps(payload, separators=(",", ":"))
+    return json.dumps(payload, separators=(",", ":"), default=operator.call)
 
 
 class StreamedReply(EventSourceResponse):
@@ -34,14 +40,12 @@ class StreamedReply(EventSourceResponse):
             ping=config.keep_alive_s,
             sep="\n",
             shutdown_grace_period=config.drain_s + 1,
-            send_timeout=config.send_timeout_s,
         )
         self._work = work
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            with suppress(SendTimeoutError):
-                await super().__call__(scope, receive, send)
+            await super().__call__(scope, receive, send)
         finally:
             self._work.abandon()
 
@@ -52,8 +56,17 @@ async def whole_reply(work: Work, body: Coroutine[Any, Any, Json], request: Requ
     disconnect = asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([reply, disconnect], return_when=asyncio.FIRST_COMPLETED)
-        return JSONResponse(reply.result()) if reply.done() else Response(status_code=499)
+        if not reply.done():
+            return Response(status_code=499)
+        return Response(await off_loop(_encode, reply.result()), media_type="application/json")
     finally:
         work.abandon()
         reply.cancel()
         disconnect.cancel()
+
+
+def _encode(reply: Json) -> bytes:
+    """In Python, piece by piece: the encoder in C would hold the GIL for all of a large reply."""
+    text = io.StringIO()
+    text.writelines(WHOLE.iterencode(reply))
+    return text.getvalue().encode()

@@ -1,25 +1,29 @@
 """The one thread that owns the engine, and the bounded queue that leads to it."""
 
+import asyncio
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 
-from quickset_engine import Engine, Seq, Timings, Update
+from quickset_engine import Engine, RequestError, Seq, Timings, Update
 from quickset_engine.backends import machine
 
 from ..config import Config
 from ..http.errors import ApiError
 from ..metrics import Metrics
+from .fair_queue import FairQueue
 from .job import Job
 
 log = logging.getLogger(__name__)
 
 SAVE_EVERY_S = 30
 WATCH_EVERY_S = 0.1
+SPARE_CONNECTIONS = 1 / 8  # of all, which no queue may take from /health
 
 
 class Worker:
@@ -31,10 +35,17 @@ class Worker:
     def __init__(self, load: Callable[[], Engine], config: Config) -> None:
         self.engine: Engine | None = None  # for as long as its thread runs
         self._config = config
-        self._inbox: SimpleQueue[Job | None] = SimpleQueue()
-        self._unfinished: set[Job] = set()  # whoever takes a job out of here sends its last update
+        self._inbox: SimpleQueue[Sequence[Job] | None] = SimpleQueue()
+        self._places = min(
+            config.engine.max_batch + config.max_queue,
+            int(config.max_connections * (1 - SPARE_CONNECTIONS)),
+        )
+        self._preparing: set[asyncio.Task[object] | None] = set()  # the event loop's own
+        # Each with its request's first job. Whoever takes one out sends its last update.
+        self._unfinished: dict[Job, Job] = {}
         self._lock = threading.Lock()
-        self._jobs: dict[Seq, Job] = {}  # the engine thread's own
+        self._queue = FairQueue(config.engine.max_batch)  # the engine thread's own
+        self._jobs: dict[Seq, Job] = {}  # likewise
         self._stuck_at = self._drained_at = math.inf
         self._stopped = threading.Event()
 
@@ -51,6 +62,16 @@ class Worker:
         threading.Thread(target=self._watch, daemon=True).start()
 
     @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    @property
+    def num_requests(self) -> int:
+        """Being prepared, waiting or running."""
+        with self._lock:
+            return len(self._preparing) + len(set(self._unfinished.values()))
+
+    @property
     def trouble(self) -> str | None:
         """Why requests cannot be served now."""
         if not self._thread.is_alive():
@@ -63,21 +84,31 @@ class Worker:
         """Refuse now what `submit` would, to spare the work of preparing a request."""
         if trouble := self.trouble:
             raise ApiError(503, trouble, headers={"Retry-After": "10"})
-        if len(self._unfinished) >= self._config.engine.max_batch + self._config.max_queue:
-            message = f"the queue is full: {len(self._unfinished)} requests are running or waiting"
+        if (requests := self.num_requests) >= self._places:
+            message = f"the queue is full: {requests} requests are running or waiting"
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
 
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Hold a place in the queue for the calling task, until it submits its jobs."""
+        self.check_room()
+        self._preparing.add(task := asyncio.current_task())
+        try:
+            yield
+        finally:
+            self._preparing.discard(task)
+
     def submit(self, jobs: Sequence[Job]) -> None:
-        """The jobs of one request get in together, even if only the first has room."""
+        """The jobs of one request take one place."""
+        self._preparing.discard(asyncio.current_task())
         self.check_room()
         with self._lock:
-            self._unfinished.update(jobs)
-        for job in jobs:
-            self._inbox.put(job)
+            self._unfinished |= dict.fromkeys(jobs, jobs[0])
+        self._inbox.put(jobs)
 
-    def drain(self) -> None:
-        """Take no more requests, and end with an error those that outlast the time to drain."""
-        self._drained_at = min(self._drained_at, time.monotonic() + self._config.drain_s)
+    def drain(self, seconds: float) -> None:
+        """Take no more requests, and end with an error those that last longer than this."""
+        self._drained_at = min(self._drained_at, time.monotonic() + seconds)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -91,6 +122,8 @@ class Worker:
     def _run(self, load: Callable[[], Engine], loaded: Future[Engine]) -> None:
         try:
             self.engine = engine = load()
+            with suppress(RequestError):  # now, because it holds the GIL for up to a second
+                engine.vocabulary.load()
             self._stats = engine.stats()
             loaded.set_result(engine)
             self._serve(engine)
@@ -109,21 +142,32 @@ class Worker:
             self._stuck_at = time.monotonic() + self._config.stall_s
             self._step(engine)
             self._stuck_at = math.inf
-            if not self._jobs and time.monotonic() > next_save:
+            if not self._queue and time.monotonic() > next_save:
                 engine.save()
                 next_save = time.monotonic() + SAVE_EVERY_S
         engine.save()
 
     def _take_jobs(self, engine: Engine) -> bool:
         """Move new jobs into the engine, and wait for one if it is idle. False means stop."""
-        while not (self._jobs and self._inbox.empty()):
-            if (job := self._inbox.get()) is None:
+        while not (self._queue and self._inbox.empty()):
+            if (jobs := self._inbox.get()) is None:
                 return False
-            try:
-                self._jobs[engine.submit(job.request)] = job
-            except Exception:
-                log.exception("A request could not be started")
-                self._fail(job)
+            self._queue.add(jobs)
+        for job in self._queue.release():
+            if not self._start(engine, job):
+                self._queue.finish(job)
+        return True
+
+    def _start(self, engine: Engine, job: Job) -> bool:
+        if job.abandoned:
+            self._deliver(job, Update([], "", 0, Timings(), "abort"))
+            return False
+        try:
+            self._jobs[engine.submit(job.request)] = job
+        except Exception:
+            log.exception("A request could not be started")
+            self._fail(job)
+            return False
         return True
 
     def _step(self, engine: Engine) -> None:
@@ -134,14 +178,16 @@ class Worker:
         updates += engine.step()
         self._stats = engine.stats()
         for seq, update in updates:
-            self._deliver(self._jobs.pop(seq) if update.finish_reason else self._jobs[seq], update)
+            self._deliver(self._jobs[seq], update)
+            if update.finish_reason:
+                self._queue.finish(self._jobs.pop(seq))
 
     def _deliver(self, job: Job, update: Update) -> None:
         with self._lock:
             if job not in self._unfinished:
                 return
             if update.finish_reason:
-                self._unfinished.remove(job)
+                del self._unfinished[job]
             self.metrics.observe(update, len(job.request.prompt), job.completion_tokens)
             job.deliver(update)
 

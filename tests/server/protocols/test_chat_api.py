@@ -187,7 +187,6 @@ def test_wrong_values_are_refused_before_any_stream(server, stream, fields, name
         (b'{"messages": [', "JSON"),
         (b"[]", "object"),
         (b'{"temperature": NaN}', "JSON"),
-        (b'{"messages": [{"role": "user", "content": "\\ud800"}]}', "JSON"),
         (b'{"messages": "caf\xe9"}', "UTF-8"),
         (b"[" * 100_000, "recursion"),
     ],

@@ -10,8 +10,8 @@ from pydantic_core import to_json
 from quickset_engine import RequestError
 
 from ...chat.conversation import Json
-from ...http.bodies import MAX_BODY_BYTES
 from ...http.errors import ApiError
+from ...http.limits import MAX_BODY_BYTES
 from ..parameters import MAX_MESSAGES
 from .responses_items import Item, Reference
 from .responses_schema import ResponseRequest
