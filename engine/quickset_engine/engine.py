@@ -16,7 +16,7 @@ from .sampling.limits import Limit, MinTokens, ThoughtLimit
 from .sampling.output import OutputProcessor, decoder
 from .scheduling.scheduler import Scheduler
 from .seq import Seq
-from .speculation.planner import Planner
+from .speculation.planner import Plan, Planner
 from .trace import Trace
 from .tree import MAX_ROWS, Tree
 
@@ -133,12 +133,15 @@ class Engine:
         """Commit the pending path, propose, verify, accept."""
         start = time.perf_counter()
         for seq in seqs:
-            seq.commit()
+            if seq.ahead is None:
+                seq.commit()
         plan = self.planner.propose(seqs)
         draft_ms = ms_since(start)
-        segments = [Segment(s.cache, t, len(t)) for s, t in zip(seqs, plan.trees, strict=True)]
-        logits = self.model.target.forward(segments)
-        choices = self._choose(seqs, plan.trees, logits)
+        logits = self._verify(plan)
+        ids = self._choose(seqs, plan.trees, logits)
+        if queues := self._may_queue_ahead(plan):
+            self._queue_ahead(seqs, ids)
+        choices = _wait_for(ids)
         verify_ms = ms_since(start) - draft_ms
 
         updates = []
@@ -146,13 +149,50 @@ class Engine:
         for seq, tree, best, chosen, rows in members:
             path = tree.accept(chosen)
             tokens, pieces = seq.emit([chosen[row] for row in path])
-            seq.pend_path = path[: len(tokens)]  # the end of the reply cuts the path
+            del path[len(tokens) :]  # the end of the reply cuts it
+            seq.pend_path = [] if queues else path
             seq.timings.add_round(len(tree), len(tokens), draft_ms, verify_ms)
-            logprobs = self._logprobs(seq, rows, seq.pend_path, tokens)
-            trace = Trace.of(tree, best, seq.pend_path) if seq.request.trace else None
+            logprobs = self._logprobs(seq, rows, path, tokens)
+            trace = Trace.of(tree, best, path) if seq.request.trace else None
             updates.append((seq, seq.report(tokens, pieces, logprobs, len(tree), trace)))
-        self.planner.learn(plan, [update.tokens for _, update in updates], verify_ms)
+        # Where two passes overlap, the wait is the time of neither.
+        pass_ms = None if plan.is_queued or queues else verify_ms
+        self.planner.learn(plan, [update.tokens for _, update in updates], pass_ms)
         return updates
+
+    def _verify(self, plan: Plan) -> list[mx.array]:
+        """The logits of each tree's rows, which the device has begun on."""
+        queued = [seq.ahead for seq in plan.seqs if seq.ahead is not None]
+        for seq in plan.seqs:
+            if seq.ahead is not None and len(queued) < len(plan.seqs):
+                seq.commit()  # the batch has changed
+            seq.ahead = None
+        if len(queued) == len(plan.seqs):
+            return queued
+        members = zip(plan.seqs, plan.trees, strict=True)
+        logits = self.model.target.forward([Segment(s.cache, t, len(t)) for s, t in members])
+        mx.async_eval(logits)  # a grammar's masks are made meanwhile
+        return logits
+
+    def _may_queue_ahead(self, plan: Plan) -> bool:
+        return (
+            self.model.backend.traits.queues_ahead
+            and not self.model.target.no_trees  # a stock cache cannot take a row back
+            and len(plan.seqs) == self.num_running  # or a prompt would wait behind it
+            and all(s.output.remaining > 1 and s.request.logprobs is None for s in plan.seqs)
+            and self.planner.stays_plain(plan)
+        )
+
+    def _queue_ahead(self, seqs: Sequence[Seq], ids: Sequence[mx.array]) -> None:
+        """Start the next round's pass, on tokens that the device has yet to choose."""
+        mx.async_eval(ids)
+        segments = []
+        for seq, anchor in zip(seqs, ids, strict=True):
+            seq.cache.commit([0])  # a lone root is always accepted
+            segments.append(Segment(seq.cache, Tree.chain([0]), 1, anchor=anchor))
+        for seq, logits in zip(seqs, self.model.target.forward(segments), strict=True):
+            seq.ahead = logits
+        mx.async_eval([seq.ahead for seq in seqs])
 
     def _prefill(self, seqs: Sequence[Seq]) -> Updates:
         """A chunk of a prompt: a chain that is accepted whole. The last gives a token."""
@@ -171,7 +211,7 @@ class Engine:
             )
         if is_last:
             anchor = Tree.chain(seq.tokens[-1:])
-            tokens, pieces = seq.emit(*self._choose([seq], [anchor], [logits[-1:]]))
+            tokens, pieces = seq.emit(*_wait_for(self._choose([seq], [anchor], [logits[-1:]])))
             logprobs = self._logprobs(seq, logits, [outputs - 1], tokens)
         seq.pend_path = list(range(rows))
         self.planner.catch_up(seq)
@@ -184,16 +224,15 @@ class Engine:
 
     def _choose(
         self, seqs: Sequence[Seq], trees: Sequence[Tree], logits: Sequence[mx.array]
-    ) -> list[list[int]]:
-        """The target's choice of next token at each row. This is where a pass is waited for."""
+    ) -> list[mx.array]:
+        """The target's choice of next token at each row, as [rows, 1]."""
         choices = []
         for seq, tree, rows in zip(seqs, trees, logits, strict=True):
             positions = [len(seq.tokens) + depth for depth in tree.depths]
             paths = tree.paths if seq.sampler.needs_paths else ()
             scores = seq.sampler.scores(self.model.backend, rows, positions, paths)
             choices.append(self.model.backend.top(scores, 1)[0])
-        mx.eval(choices)
-        return [[token for (token,) in cast(list[list[int]], ids.tolist())] for ids in choices]
+        return choices
 
     def _logprobs(
         self, seq: Seq, logits: mx.array, rows: list[int], tokens: list[int]
@@ -214,3 +253,8 @@ class Engine:
             if seq.finish_reason:
                 self.cancel(seq)
         return updates
+
+
+def _wait_for(choices: list[mx.array]) -> list[list[int]]:
+    mx.eval(choices)
+    return [[token for (token,) in cast(list[list[int]], ids.tolist())] for ids in choices]

@@ -15,7 +15,7 @@ from .scheduling.memory import Memory
 from .speculation.budget import Budget, BudgetFile, Costs, measure_costs
 from .speculation.drafters import Drafter, load_drafters
 from .speculation.planner import Planner
-from .tree import Tree
+from .tree import MAX_ROWS, Tree
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class LoadedModel:
         backend.trials.close()
         holders: list[Model | Drafter] = [target, *self.drafters]
         memory.allot(lambda tokens, rows: sum(h.footprint(tokens, rows) for h in holders))
-        self.row_counts = backend.traits.row_counts(target.has_experts)
+        self.row_counts = range(1, MAX_ROWS + 1)
         self.info = ModelInfo(
             checkpoint.name,
             drafter,
@@ -74,7 +74,7 @@ class LoadedModel:
         return Planner(drafters, budget, None, chain, file)
 
     def measure_costs(self) -> Costs:
-        return Costs(measure_costs(self.time_pass, self.row_counts))
+        return Costs(measure_costs(self.time_pass, self.backend.traits.timed_rows))
 
     def time_pass(self, rows: int) -> float:
         """The ms that the target takes for a tree of so many rows, with no history."""

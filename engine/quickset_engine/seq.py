@@ -7,6 +7,8 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any
 
+import mlx.core as mx
+
 from .cache import Cache, Subscriber
 from .cache.prefixes import Prefix, as_array
 from .errors import one_line
@@ -35,6 +37,9 @@ class Seq:
     - the next `len(pend_path)` were computed by the last pass, in the rows that `pend_path` names,
       and become history at the next `commit`;
     - the rest are uncomputed. Once the prompt is through, that is one token: the anchor.
+
+    In plain decoding the anchor's row may be under way already, with its logits in `ahead`. That is
+    only a head start: any commit drops it.
     """
 
     def __init__(
@@ -51,6 +56,7 @@ class Seq:
         self.status = Status.WAITING
         self.finish_reason: FinishReason | None = None  # `finish` alone sets it
         self.pend_path: list[int] = []
+        self.ahead: mx.array | None = None
         self._adopt(cache, {})
         self.sampler = Sampler(
             request.sampling, request.choice, request.prompt, request.grammar, limits
@@ -92,7 +98,7 @@ class Seq:
     def commit(self) -> None:
         """Make the pending path history, and forget the other rows of its pass."""
         self.cache.commit(self.pend_path)
-        self.pend_path = []
+        self.pend_path, self.ahead = [], None
 
     def flush(self) -> None:
         """Commit, and finish all lazy work on the cache, so that it can be parked or stored."""
@@ -206,5 +212,5 @@ class Seq:
     def _adopt(self, cache: Cache, drafting: dict[str, Any]) -> None:
         self.cache = cache
         self.drafting = drafting  # each drafter's own state, under its name
-        self.pend_path = []
+        self.pend_path, self.ahead = [], None
         cache.subscribers = [state for state in drafting.values() if isinstance(state, Subscriber)]

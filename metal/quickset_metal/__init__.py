@@ -2,6 +2,7 @@
 
 from .attention import attention, attention_fits
 from .recurrent import convolve, convolve_fits, fold, fold_fits, recur, recur_fits
+from .sampling import perturb, top, top_fits
 
 __all__ = [
     "attention",
@@ -10,6 +11,9 @@ __all__ = [
     "convolve_fits",
     "fold",
     "fold_fits",
+    "perturb",
     "recur",
     "recur_fits",
+    "top",
+    "top_fits",
 ]

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from .launch import LANES, launch, padded, simd_groups
+from .launch import LANES, ceil_div, launch, padded, simd_groups
 from .tables import MAX_NODES, Layout, gap_table
 
 MAX_ROWS = 64
@@ -33,10 +33,10 @@ def attention(
     _, kv_heads, capacity, _ = keys.shape
     first, end = max(0, past + 1 - window) if window else 0, past + layout.nodes
     # The heads that share keys, times the rows, make one list of queries.
-    tiles = _ceil_div(heads // kv_heads * rows, TILE)
-    wanted = min(MAX_SPANS, _ceil_div(ENOUGH_GROUPS, kv_heads * tiles))
-    span = max(MIN_SPAN, BLOCK * _ceil_div(end - first, BLOCK * wanted))
-    spans = _ceil_div(end - first, span)
+    tiles = ceil_div(heads // kv_heads * rows, TILE)
+    wanted = min(MAX_SPANS, ceil_div(ENOUGH_GROUPS, kv_heads * tiles))
+    span = max(MIN_SPAN, BLOCK * ceil_div(end - first, BLOCK * wanted))
+    spans = ceil_div(end - first, span)
 
     sums, peaks, totals = launch(
         "attend_span",
@@ -45,7 +45,7 @@ def attention(
             "queries": queries,
             "keys": keys,
             "values": values,
-            "gaps": gap_table(layout.tree, layout.start),
+            "gaps": gap_table(layout.tree, layout.start, layout.two_way),
             "rows": rows,
             "nodes": layout.nodes,
             "capacity": capacity,
@@ -80,7 +80,3 @@ def attention(
         threadgroup=(dim, 1, 1),
     )
     return out
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)

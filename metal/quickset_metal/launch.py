@@ -48,3 +48,7 @@ def padded(array: mx.array) -> mx.array:
 def simd_groups(count: int, most: int) -> tuple[int, int, int]:
     """A threadgroup of up to `most` SIMD-groups, such that `count` of them leave none partial."""
     return LANES, next(size for size in range(most, 0, -1) if count % size == 0), 1
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

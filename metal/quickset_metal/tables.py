@@ -32,6 +32,8 @@ class Layout(Protocol):
     def start(self) -> int: ...
     @property
     def nodes(self) -> int: ...
+    @property
+    def two_way(self) -> bool: ...
 
 
 @lru_cache(KEPT)
@@ -40,10 +42,11 @@ def parent_table(parents: tuple[int, ...]) -> mx.array:
 
 
 @lru_cache(KEPT)
-def gap_table(tree: Tree, start: int) -> mx.array:
+def gap_table(tree: Tree, start: int, two_way: bool) -> mx.array:
     """[rows, nodes]: how many positions each node lies before a row, or -1 if off its path."""
     depths = np.array(tree.depths)
-    return _table(np.where(tree.ancestors[start:], depths[start:, None] - depths, -1))
+    gaps = depths[start:, None] - depths
+    return _table(gaps.clip(0) if two_way else np.where(tree.ancestors[start:], gaps, -1))
 
 
 @lru_cache(KEPT)

@@ -8,10 +8,14 @@ import pytest
 from shim import Shim
 
 from quickset_engine import loaded
-from quickset_engine.backends import trials, variants
-from quickset_engine.backends.metal import metal_backend
+from quickset_engine.backends import metal as metal_ops
+from quickset_engine.backends import sampling_variants, trials, variants
+from quickset_metal import launch
 
 os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or the references are not exact on every GPU
+
+TRIALS = {}
+stock_attention = mx.fast.scaled_dot_product_attention
 
 
 @pytest.fixture(scope="session")
@@ -26,14 +30,34 @@ def shim(request, tmp_path_factory):
 def metal(shim, monkeypatch):
     if shim:
         monkeypatch.setattr(mx.fast, "metal_kernel", shim.metal_kernel)
+        monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", attention_as_on_a_gpu)
         shim.reversed = False
         mx.disable_compile()  # on the CPU it takes seconds
 
 
-def simulated_metal():
+def attention_as_on_a_gpu(q, k, v, force_fused=False, **options):
+    """A CPU has no fused kernel to force. This refuses what MLX's Metal build says it refuses."""
+    if force_fused:
+        assert q.shape[-1] == v.shape[-1] in (64, 72, 80, 96, 128, 192, 256)
+        assert 8 < q.shape[2] <= k.shape[2]
+    return stock_attention(q, k, v, **options)
+
+
+def simulated_metal(home=None):
     """MLX has no 16-bit experts on a CPU, even when it poses as a GPU."""
-    backend = metal_backend()
+    backend = metal_ops.metal_backend(home)
     return replace(backend, traits=replace(backend.traits, half_experts=mx.metal.is_available()))
+
+
+def kernel_wins(*_):
+    return trials.Timing(1.0, 2.0)
+
+
+def remembered_trial(op, variant, kernel, reference, raced):
+    key = variant, launch.SOURCES, trials.race, repr(raced)
+    if key not in TRIALS:
+        TRIALS[key] = trials.run_trial(op, variant, kernel, reference, raced)
+    return TRIALS[key]
 
 
 @pytest.fixture
@@ -45,5 +69,7 @@ def as_on_a_mac(monkeypatch):
         "load_backend",
         lambda *args: simulated_metal() if args[0] == "auto" else load_backend(*args),
     )
-    monkeypatch.setattr(trials, "race", lambda *_: trials.Timing(1.0, 2.0))
+    monkeypatch.setattr(trials, "race", kernel_wins)
+    monkeypatch.setattr(metal_ops, "run_trial", remembered_trial)
     monkeypatch.setattr(variants, "KEYS", (8,))
+    monkeypatch.setattr(sampling_variants, "VOCAB", 300)

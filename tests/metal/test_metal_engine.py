@@ -9,7 +9,7 @@ import pytest
 import quickset_metal
 import tiny
 from helpers import run
-from quickset_engine import Options, loaded
+from quickset_engine import Options, Sampling, loaded
 from quickset_engine.backends import Layout, checks, reference, report, trials
 from quickset_engine.backends.metal import MATCHERS, metal_backend
 from quickset_engine.backends.trials import race, run_trial
@@ -54,7 +54,8 @@ def edit_kernel(monkeypatch, tmp_path):
 
 
 def reply(engine):
-    return run(engine, PROMPT, max_tokens=16, ignore_eos=True)
+    sampling = Sampling(temperature=0.7, top_k=20, top_p=0.9, seed=1)
+    return run(engine, PROMPT, sampling=sampling, max_tokens=16, ignore_eos=True)
 
 
 def plain_tokens(make_engine, model):

@@ -6,7 +6,7 @@ import pytest
 
 import quickset_metal
 from helpers import floats, random_tree
-from quickset_engine.backends import Layout, checks, reference
+from quickset_engine.backends import Backend, Layout, checks, sampling
 from quickset_engine.backends.variants import Fold, normal
 from quickset_engine.tree import Tree
 from quickset_metal.tables import MAX_NODES, SLOTS, visit_table
@@ -18,7 +18,7 @@ TOLERANCES = {F32: 2e-5, F16: 2e-3, BF16: 1e-2}
 def assert_agrees(name, *args):
     """The reference runs in float32, so only the kernel's last rounding may differ."""
     wide = [x.astype(F32) if isinstance(x, mx.array) else x for x in args]
-    results = getattr(quickset_metal, name)(*args), getattr(reference, name)(*wide)
+    results = getattr(quickset_metal, name)(*args), getattr(Backend, name)(*wide)
     for ours, exact in zip(*(r if isinstance(r, tuple) else [r] for r in results), strict=True):
         checks.compare(ours.astype(F32), exact, TOLERANCES[ours.dtype])
 
@@ -52,6 +52,18 @@ def test_attention_with_windows_sinks_and_a_growing_tree(window, start):
     )
     assert_agrees("attention", *args, None)
     assert_agrees("attention", *args, 3 * normal(F32, 4))
+
+
+@pytest.mark.parametrize("window", [None, 3, 70])
+def test_attention_of_a_block_that_sees_itself_whole(window):
+    q, k, v, _, past, scale, _ = attention_args(Tree.chain(range(16)), 100, window=window)
+    layout = Layout(Tree.chain(range(16)), two_way=True)
+    ours = quickset_metal.attention(q, k, v, layout, past, scale, window, None)
+    seen = mx.arange(100, 116)[:, None] - mx.arange(116) < (window or 999)
+    k, v = (mx.nan_to_num(buffer[:, :, :116]) for buffer in (k, v))
+    checks.compare(
+        ours, mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=seen), 2e-5
+    )
 
 
 def test_attention_at_its_limits(shim):
@@ -113,3 +125,60 @@ def test_the_largest_tree_that_fits_needs_every_slot_and_the_next_one_more():
     args = recurrence_args(SMALL, Tree.branching(MAX_NODES), has_beta=True)
     assert_agrees("recur", *args)
     assert not quickset_metal.recur_fits(args[0], Layout(Tree.branching(MAX_NODES + 1)))
+
+
+def vocabulary_rows(dtype, vocab):
+    """Peaked, flat, all ties, nearly all masked, and with the best in one span and at the end."""
+    rows = np.array(normal(F32, 6, vocab)) * np.array([[4], [0.3], [0], [1], [1], [1]])
+    rows[3, np.arange(vocab) % 101 != 7] = -np.inf
+    rows[4, :30] += 9
+    rows[5, -1] = 20
+    return mx.array(rows.astype(np.float32)).astype(dtype)
+
+
+SHAPES = [(BF16, 9001), (F16, 203), (F32, 2049)]
+
+
+@pytest.mark.parametrize(("dtype", "vocab"), [*SHAPES, (BF16, 248320)])
+def test_top_ranks_as_a_stable_sort_does(dtype, vocab):
+    scores = vocabulary_rows(dtype, vocab)
+    order = np.argsort(-floats(scores), kind="stable")
+    for count in 1, 16, *[128] * (vocab < 10_000):
+        for top in quickset_metal.top, sampling.top:
+            ids, probabilities = top(scores, count)
+            np.testing.assert_array_equal(ids, order[:, :count])
+            expected = mx.take_along_axis(mx.softmax(scores.astype(F32), -1), ids, -1)
+            np.testing.assert_allclose(probabilities, expected, rtol=1e-3)
+
+
+def test_top_names_real_tokens_whatever_the_scores():
+    scores = mx.array([[np.nan] * 300, [-np.inf] * 300, [np.inf] * 300], F32)
+    assert quickset_metal.top(scores, 3)[0].tolist() == [[0, 1, 2]] * 3
+
+
+@pytest.mark.parametrize(("dtype", "vocab"), SHAPES)
+@pytest.mark.parametrize(
+    "filters",
+    [
+        (1.0, 0, 1.0, 0.0),
+        (1e-6, 0, 1.0, 0.0),
+        (0.6, 20, 0.951, 0.0),
+        (2.0, 1, 1.0, 0.0),
+        (1.0, 128, 1.0, 0.1),
+        (0.7, 0, 0.0, 0.0),
+        (1.0, 0, 0.8, 0.0),
+        (1.4, 0, 0.97, 0.01),
+    ],
+    ids=str,
+)
+def test_the_kernel_keeps_and_draws_the_references_tokens(dtype, vocab, filters, shim):
+    if shim:
+        shim.reversed = dtype == F32
+    args = vocabulary_rows(dtype, vocab), normal(F32, 6, 2).view(mx.uint32), *filters
+    ours, theirs = (np.array(op(*args)) for op in (quickset_metal.perturb, sampling.perturb))
+    np.testing.assert_array_equal(ours.argmax(-1), theirs.argmax(-1))
+    kept = np.isfinite(ours) & np.isfinite(theirs)
+    np.testing.assert_allclose(ours[kept], theirs[kept], rtol=1e-5, atol=1e-5)
+    # Summed in another order, thousands of shares can reach top_p a token sooner or later.
+    slack = kept.sum(-1) // 1000
+    assert ((np.isfinite(ours) != np.isfinite(theirs)).sum(-1) <= slack).all()

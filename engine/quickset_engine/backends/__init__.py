@@ -18,6 +18,6 @@ def load_backend(kernels: str, home: Path) -> Backend:
     """The best one for this device, or with `kernels="reference"` the one of plain MLX ops."""
     if not on_cpu():
         has_kernels = kernels == "auto" and mx.metal.is_available()
-        return metal_backend() if has_kernels else Backend(traits=GPU)
+        return metal_backend(home) if has_kernels else Backend(traits=GPU)
     mx.disable_compile()  # it would run the C++ compiler in the middle of a request
     return cpu_backend(home) if kernels == "auto" and sys.platform == "linux" else Backend()

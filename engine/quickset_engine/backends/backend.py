@@ -6,20 +6,19 @@ from dataclasses import dataclass, field, fields
 import mlx.core as mx
 
 from ..tree import MAX_ROWS
-from . import reference
+from . import reference, sampling
 from .trials import Trials
-
-ANY_ROWS = range(1, MAX_ROWS + 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
     """How a back end is best used. The defaults are those of plain MLX on a CPU."""
 
-    dense_rows: Sequence[int] = ANY_ROWS  # the sizes of pass worth trying without experts
+    timed_rows: Sequence[int] = (2, 4, 6, 8, 12, 16, 24, 32)  # passes that show the curve of cost
     prefill_rows: int = MAX_ROWS  # of a chunk that keeps the device busy
     buffer_cache: int = 128 << 20  # bytes of freed buffers that are worth keeping
     fused_attention: bool = False  # it never holds a score for each head, row and key
+    fused_dims: Sequence[int] = ()  # head sizes at which that holds for a chunk of over MAX_ROWS
     fused_layers: bool = False  # `project_heads` and `feed_forward` beat their parts
     packs_weights: bool = False  # `matrix` beats MLX's own layers
     half_experts: bool = False  # MLX's own experts take 16-bit weights
@@ -28,17 +27,14 @@ class Traits:
     prefill_records: bool = True
     eval_after: Sequence[int] = ()  # layers after which the device starts on a half-built pass
     fast_select: bool = False  # `mx.where` is no slower than adding
-    rows_as_heads: bool = True  # attention is as fast with many query heads as with many rows
-
-    def row_counts(self, has_experts: bool) -> Sequence[int]:
-        """The sizes of pass to choose from. A row that brings its own experts is never free."""
-        return ANY_ROWS if has_experts else self.dense_rows
+    rows_as_heads: bool = True  # for two-way attention, the kernel wants rows to pose as heads
+    queues_ahead: bool = False  # in plain decoding, the next pass is queued before this one ends
 
 
-# A GPU multiplies dense weights in whole tiles, so part of a tile costs no less than all of it.
 GPU = Traits(
-    dense_rows=(1, 8, 16, 32),
-    prefill_rows=1024,
+    # Both sides of each step: matmul changes kernel at 3 to 6 rows, and then goes by whole tiles.
+    timed_rows=(2, 3, 4, 5, 6, 8, 9, 12, 13, 16, 17, 32, 33),
+    prefill_rows=2048,
     buffer_cache=1 << 30,
     half_experts=True,
     prefill_records=False,
@@ -46,12 +42,13 @@ GPU = Traits(
     eval_after=(0, 1, 3, 6, 10, 15, 21, 28, 36, 45, 55, 66, 78),
     fast_select=True,
     rows_as_heads=False,
+    queues_ahead=True,
 )
 
 
 @dataclass(frozen=True)
 class Backend:
-    """One implementation of each op. `reference` documents their arguments."""
+    """One implementation of each op. `reference` and `sampling` document their arguments."""
 
     name: str = "reference"
     traits: Traits = field(default_factory=Traits)
@@ -68,8 +65,8 @@ class Backend:
     convolve: Callable[..., tuple[mx.array, mx.array]] = reference.convolve
     recur: Callable[..., tuple[mx.array, mx.array, mx.array]] = reference.recur
     fold: Callable[..., mx.array] = reference.fold
-    perturb: Callable[..., mx.array] = reference.perturb
-    top: Callable[..., tuple[mx.array, mx.array]] = reference.top
+    perturb: Callable[..., mx.array] = sampling.perturb
+    top: Callable[..., tuple[mx.array, mx.array]] = sampling.top
 
 
 OPS = [op.name for op in fields(Backend) if callable(op.default)]

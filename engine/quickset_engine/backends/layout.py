@@ -9,9 +9,14 @@ from ..tree import Tree
 
 
 class Layout:
-    """The pass computes the rows from `start` on. Earlier passes computed those before."""
+    """The pass computes the rows from `start` on. Earlier passes computed those before.
 
-    def __init__(self, tree: Tree, start: int = 0) -> None:
+    With `two_way`, a chain's rows see the later ones too, as in a drafter's block.
+    """
+
+    def __init__(self, tree: Tree, start: int = 0, two_way: bool = False) -> None:
+        self.two_way = two_way
+        self.is_causal = tree.is_chain and not two_way
         self.tree = tree
         self.start = start
         self.nodes = len(tree)
@@ -37,14 +42,14 @@ class Layout:
         if window is not None and window >= past + self.nodes:
             window = None
         if window is None and self.tree.is_chain:
-            return "causal" if self.rows > 1 else None
+            return "causal" if self.rows > 1 and self.is_causal else None
         if (past, window) not in self._masks:
             self._masks[past, window] = self.within(past, window)
         return self._masks[past, window]
 
     def within(self, past: int, window: int | mx.array | None) -> mx.array:
         """That mask as an array [rows, slots]. The window may differ by row, as [rows, 1]."""
-        ancestors: Any = self.tree.ancestors[self.start :]
+        ancestors: Any = self.tree.ancestors[self.start :] | self.two_way
         mask = mx.concatenate([mx.ones((self.rows, past), mx.bool_), mx.array(ancestors)], axis=1)
         if window is None:
             return mask

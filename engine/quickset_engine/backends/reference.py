@@ -1,4 +1,4 @@
-"""Every op in plain MLX. These define the results, and run wherever no kernel does."""
+"""The ops of a pass in plain MLX. These define the results, and run wherever no kernel does."""
 
 import math
 from collections.abc import Sequence
@@ -109,55 +109,6 @@ def rope(
         batch, dims, traditional=traditional, base=base, scale=scale, offset=positions, freqs=freqs
     )
     return turned.swapaxes(0, 2)
-
-
-def perturb(
-    logits: mx.array, keys: mx.array, temperature: float, top_k: int, top_p: float, min_p: float
-) -> mx.array:
-    """Scores [rows, vocab] whose argmax is a draw from the filtered softmax(logits / temperature).
-
-    The filters apply in the order top_k, top_p, min_p. Among equal logits the lower id ranks first.
-    """
-    logits = logits.astype(mx.float32)
-    gaps = logits - logits.max(axis=-1, keepdims=True)
-    ids = mx.arange(logits.shape[-1], dtype=mx.uint32)
-    allowed = gaps >= (temperature * math.log(min_p) if min_p else -math.inf)
-    if top_k or top_p < 1:
-        ranked = mx.argsort(-logits, axis=-1)[:, : top_k or None]
-        last = ranked[:, -1:]
-        if top_p < 1:
-            shares = mx.softmax(mx.take_along_axis(gaps, ranked, -1) / temperature, axis=-1)
-            short = mx.cumsum(shares, axis=-1)[:, :-1] < top_p
-            last = mx.take_along_axis(ranked, short.sum(axis=-1, keepdims=True), -1)
-        cut = mx.take_along_axis(logits, last, -1)
-        allowed &= (logits > cut) | ((logits == cut) & (ids <= last))
-    return mx.where(allowed, gaps + temperature * _gumbel(ids, keys), -math.inf)
-
-
-def _gumbel(ids: mx.array, keys: mx.array) -> mx.array:
-    """Noise that is a function of a row's two key words and the token's id, and nothing else."""
-    bits = _mix(_mix(ids ^ keys[:, :1]) + keys[:, 1:])
-    uniform = ((bits >> 1).astype(mx.float32) + 0.5) * (2.0**-31 - 2.0**-55)  # never 0 or 1
-    return -mx.log(-mx.log1p(-uniform))
-
-
-def _mix(h: mx.array) -> mx.array:
-    """MurmurHash3's 32-bit finaliser."""
-    h = (h ^ (h >> 16)) * mx.array(0x85EBCA6B, mx.uint32)
-    h = (h ^ (h >> 13)) * mx.array(0xC2B2AE35, mx.uint32)
-    return h ^ (h >> 16)
-
-
-def top(scores: mx.array, count: int) -> tuple[mx.array, mx.array]:
-    """The ids of each row's `count` best scores, best first, and their softmax probabilities."""
-    if count == 1:
-        ids = mx.argmax(scores, axis=-1, keepdims=True)
-    else:
-        ids = mx.argpartition(-scores, count - 1, axis=-1)[:, :count]
-        ids = mx.take_along_axis(ids, mx.argsort(-mx.take_along_axis(scores, ids, -1), -1), -1)
-    scores = scores.astype(mx.float32)
-    total = mx.logsumexp(scores, axis=-1, keepdims=True)
-    return ids.astype(mx.int32), mx.exp(mx.take_along_axis(scores, ids, -1) - total)
 
 
 def convolve(

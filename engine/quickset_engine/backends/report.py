@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from .backend import OPS, Backend
 from .checks import Op
+from .sampling_variants import Perturb, Top
 from .trials import Trial, race
 from .variants import Args, Attention, Convolution, Fold, Recurrence, Size, Variant, normal
 
@@ -20,6 +21,8 @@ METAL_VARIANTS: list[tuple[str, Variant]] = [
     ("recur", Recurrence(Fold((32, 128, 128), 16, BF16), has_beta=True)),
     ("recur", Recurrence(Fold((64, 64, 128), 8, BF16), has_beta=False)),
     ("fold", Fold((32, 128, 128), 16, BF16)),
+    ("perturb", Perturb(BF16)),
+    ("top", Top(BF16)),
 ]
 # Smaller, since the references are slow on the CPU.
 CPU_VARIANTS: dict[str, Variant] = {

@@ -1,6 +1,7 @@
 """Checks a kernel against its reference on a model's own shapes, and times the two."""
 
 import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -32,6 +33,12 @@ class Trial:
     failure: str | None = None
     timings: dict[Size, Timing] = field(default_factory=dict)
 
+    def favours(self, size: Size) -> bool:
+        """A kernel that is not raced only has to be right."""
+        if self.failure or not self.timings:
+            return not self.failure
+        return size in self.timings and self.timings[size].pays
+
 
 @dataclass
 class Trials:
@@ -39,21 +46,29 @@ class Trials:
 
     done: dict[Variant, Trial] = field(default_factory=dict)
     is_open: bool = True
+    last_calls: list[Callable[[], object]] = field(default_factory=list)  # that loading never makes
 
     def close(self) -> None:
         """No request waits for a trial: from now on, a new variant gets the reference."""
+        for call in self.last_calls:
+            call()
         self.is_open = False
 
 
-def run_trial(op: str, variant: Variant, kernel: Op, reference: Op) -> Trial:
-    """A kernel compiles when it is first evaluated, so a refusal by Metal is caught here too."""
+def run_trial(
+    op: str, variant: Variant, kernel: Op, reference: Op, raced: Mapping[str, Timing] | None = None
+) -> Trial:
+    """A kernel compiles when it is first evaluated, so a refusal by Metal is caught here too.
+
+    The sizes that were `raced` before are checked again, but not timed.
+    """
     timings = {}
     try:
         for args in variant.corners():
             _check(kernel, reference, args)
         for size in variant.sizes():
             _check(kernel, reference, args := variant.sample(size))
-            timings[size] = race(kernel, reference, args)
+            timings[size] = (raced or {}).get(str(size)) or race(kernel, reference, args)
     except Exception as error:
         return Trial(op, str(variant), _cause(error))
     return Trial(op, str(variant), None, timings)
@@ -80,7 +95,7 @@ def _time(op: Op, args: Args) -> float:
 def _check(kernel: Op, reference: Op, args: Args) -> None:
     actual, expected = _as_tuple(kernel(*args)), _as_tuple(reference(*args))
     for one, other in zip(actual, expected, strict=True):
-        checks.compare(one, other, max(checks.TOLERANCES[other.dtype], LEAST_TOLERANCE))
+        checks.compare(one, other, max(checks.TOLERANCES.get(other.dtype, 0), LEAST_TOLERANCE))
 
 
 def _as_tuple(result: Any) -> tuple[mx.array, ...]:

@@ -30,10 +30,11 @@ class Size(NamedTuple):
     rows: int
     keys: int = 0
     is_chain: bool = False  # MLX has faster attention for those
+    case: str = ""  # of sampling: the filter
 
     def __str__(self) -> str:
         rows = f"{self.rows} row{'s' * (self.rows > 1)}{' in a chain' * self.is_chain}"
-        return f"{rows}, {self.keys} keys" if self.keys else rows
+        return ", ".join(filter(None, (rows, f"{self.keys} keys" * bool(self.keys), self.case)))
 
 
 class Variant(Protocol):
@@ -55,7 +56,7 @@ def normal(dtype: mx.Dtype, *shape: int, seed: int = 0) -> mx.array:
     return mx.random.normal(shape, key=mx.random.key(hash((seed, shape)) % 2**32)).astype(dtype)
 
 
-def _name(dtype: mx.Dtype) -> str:
+def type_name(dtype: mx.Dtype) -> str:
     return str(dtype).rpartition(".")[2]
 
 
@@ -96,7 +97,7 @@ class Attention:
         if rows == 1 or seen < KEYS[0]:
             return variant, None
         timed = min(n for n in ROWS if n >= rows), max(n for n in KEYS if n <= seen)
-        return variant, Size(*timed, layout.tree.is_chain)
+        return variant, Size(*timed, layout.is_causal)
 
     def sizes(self) -> list[Size]:
         keys = [n for n in KEYS if n <= (self.window or n)]
@@ -110,6 +111,7 @@ class Attention:
         yield self._args(Layout(TREE), 0, self.window)
         yield self._args(Layout(TREE), 70, self.window)
         yield self._args(Layout(TREE, 3), 9, 3)
+        yield self._args(Layout(Tree.chain(range(5)), two_way=True), 9, 7)
 
     def _args(self, layout: Layout, past: int, window: int | None) -> Args:
         slots = past + layout.nodes + 5
@@ -119,7 +121,7 @@ class Attention:
         return queries, *cache, layout, past, self.dim**-0.5, window, sinks
 
     def __str__(self) -> str:
-        text = f"{self.heads}/{self.kv_heads} heads of {self.dim}, {_name(self.dtype)}"
+        text = f"{self.heads}/{self.kv_heads} heads of {self.dim}, {type_name(self.dtype)}"
         text += f", window {self.window}" if self.window else ""
         return text if self.sinks is None else f"{text}, sinks"
 
@@ -159,7 +161,7 @@ class Convolution:
         return x, history, normal(self.weight, self.channels, self.kernel_size), bias, Layout(tree)
 
     def __str__(self) -> str:
-        text = f"{self.channels} channels, kernel size {self.kernel_size}, {_name(self.dtype)}"
+        text = f"{self.channels} channels, kernel size {self.kernel_size}, {type_name(self.dtype)}"
         return text if self.bias is None else f"{text}, bias"
 
 
@@ -197,7 +199,7 @@ class Fold:
 
     def __str__(self) -> str:
         heads, value_dim, key_dim = self.state
-        return f"{heads}/{self.key_heads} heads of {value_dim}x{key_dim}, {_name(self.dtype)}"
+        return f"{heads}/{self.key_heads} heads of {value_dim}x{key_dim}, {type_name(self.dtype)}"
 
 
 @dataclass(frozen=True)

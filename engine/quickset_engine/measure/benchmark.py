@@ -37,7 +37,7 @@ class Run:
 class CountingPlanner(Planner):
     expected_tokens = 0.0
 
-    def learn(self, plan: Plan, emitted: Sequence[list[int]], verify_ms: float) -> None:
+    def learn(self, plan: Plan, emitted: Sequence[list[int]], verify_ms: float | None) -> None:
         for tree, best in zip(plan.trees, plan.best, strict=True):
             self.expected_tokens += 1 + sum(node.score for node in best[: len(tree) - 1])
         super().learn(plan, emitted, verify_ms)

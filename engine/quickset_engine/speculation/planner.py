@@ -14,6 +14,7 @@ from .drafters import MAX_QUEUED, Ask, Drafter, Watch
 
 FLOOR = 0.01  # a less probable node never pays for its row
 LEAST_REACH, REACH_MEMORY = 7, 4  # depths, and rounds
+STEADY = 8  # rounds without a guess worth a row, after which the next is not expected to have one
 
 
 @dataclass
@@ -24,6 +25,7 @@ class Plan:
     drafts: list[Draft]
     best: list[list[Node]]  # of each draft
     trees: list[Tree] = field(default_factory=list)
+    is_queued: bool = False  # the device has this pass already, with one row for each sequence
     steps_ms: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
     @property
@@ -50,6 +52,7 @@ class Planner:
         self._max_nodes = (rows or budget.counts[-1]) - 1
         self._floor = 0.0 if rows else FLOOR
         self._reaches = deque([LEAST_REACH], REACH_MEMORY)
+        self._plain_rounds = 0
         self._watch = Watch([drafter.name for drafter in drafters if not drafter.is_free])
 
     def save(self) -> None:
@@ -72,17 +75,36 @@ class Planner:
             if seq.num_queued > MAX_QUEUED:
                 self.catch_up(seq)
         plan = Plan(seqs, [self._new_draft(seq) for seq in seqs], [[] for _ in seqs])
+        plan.is_queued = all(seq.ahead is not None for seq in seqs)
         for drafter in self.drafters:
-            self._run(drafter, plan)
+            if plan.is_queued and not drafter.is_free:
+                self.budget.ledgers[drafter.name].skipped += 1
+            else:
+                self._run(drafter, plan)
         if self._rows:
             plan.trees = [d.tree(nodes) for d, nodes in zip(plan.drafts, plan.best, strict=True)]
         else:
             spent_ms = sum(map(sum, plan.steps_ms.values()))
             rows = self.budget.choose_rows(plan.scores, len(seqs), spent_ms)
-            plan.trees = self._share(plan, rows - len(seqs))
+            self._plain_rounds = 0 if spent_ms or rows > len(seqs) else self._plain_rounds + 1
+            plan.trees = self._share(plan, 0 if plan.is_queued else rows - len(seqs))
         return plan
 
-    def learn(self, plan: Plan, emitted: Sequence[list[int]], verify_ms: float) -> None:
+    def stays_plain(self, plan: Plan) -> bool:
+        """Whether the next round can be settled as one row each, before its anchors are known.
+
+        If a free drafter has a good guess in it after all, speculation resumes one round later.
+        """
+        if self._rows:
+            return self._rows == 1
+        return self._plain_rounds >= STEADY and not any(
+            self.budget.ledgers[drafter.name].is_due or seq.num_queued >= MAX_QUEUED
+            for seq in plan.seqs
+            for drafter in self.drafters
+            if not drafter.is_free and drafter.name in seq.drafting
+        )
+
+    def learn(self, plan: Plan, emitted: Sequence[list[int]], verify_ms: float | None) -> None:
         for seq, draft, tokens in zip(plan.seqs, plan.drafts, emitted, strict=True):
             draft.learn(tokens)
             for source, error in draft.failures.items():

@@ -63,3 +63,34 @@ inline float2 multiply_add(float2 a, float2 b, float2 c) {
   return reinterpret_cast<thread float2&>(result.thread_elements());
 }
 
+// A token's place among a row's scores. Of equal scores, the lower id ranks first.
+#define NO_ID 0x7fffffff
+
+struct Ranked {
+  float value;
+  int id;
+};
+
+inline bool ranks_before(Ranked a, Ranked b) {
+  return a.value > b.value || (a.value == b.value && a.id < b.id);
+}
+
+// All lanes must call it together.
+inline Ranked best_of_lanes(Ranked mine) {
+  const float value = metal::simd_max(mine.value);
+  const Ranked best = {value, metal::simd_min(mine.value == value ? mine.id : NO_ID)};
+  return best;
+}
+
+// Bits that rise as x falls. Both zeros give the same.
+inline uint falling_bits(float x) {
+  const uint bits = x == 0.0f ? 0u : as_type<uint>(x);
+  return (bits >> 31) != 0 ? bits : bits ^ 0x7fffffffu;
+}
+
+// MurmurHash3's 32-bit finaliser.
+inline uint scramble(uint h) {
+  h = (h ^ (h >> 16)) * 0x85ebca6bu;
+  h = (h ^ (h >> 13)) * 0xc2b2ae35u;
+  return h ^ (h >> 16);
+}

@@ -15,8 +15,6 @@ from test_tree_pass import Stock, crooked_path, verify
 import tiny
 from helpers import floats, random_tree, run
 from quickset_engine import LoadError, Options, Request
-from quickset_engine.backends import GPU, Backend
-from quickset_engine.loaded import LoadedModel
 from quickset_engine.models import Checkpoint, Segment, load_model
 from quickset_engine.tree import Tree
 from quickset_server.config import Config
@@ -111,12 +109,6 @@ def test_stock_prefill_hands_its_state_to_the_trees(checkpoint, backend, family)
         np.testing.assert_allclose(floats(logits), stock.logits(tree), atol=5e-4)
         cache.commit(path := tree.path(len(tree) - 1))
         stock.commit(path)
-
-
-def test_experts_change_the_allowed_counts(checkpoint):
-    gpu = Backend(traits=GPU)
-    assert 7 not in LoadedModel(checkpoint("qwen3_5"), Options(), gpu).row_counts
-    assert 7 in LoadedModel(checkpoint("qwen3_5_moe"), Options(), gpu).row_counts
 
 
 GPT2 = {"n_ctx": 128, "n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 128}

@@ -19,8 +19,8 @@ def true_ms(rows):
     return 100 + 1.5 * rows + 8 * max(0, rows - 12)
 
 
-def new_budget(cost=true_ms, counts=ANY):
-    return Budget(counts, Costs(measure_costs(cost, counts)))
+def new_budget(cost=true_ms, counts=ANY, traits=Traits):
+    return Budget(counts, Costs(measure_costs(cost, traits.timed_rows)))
 
 
 def play(budget, rounds, cost, seed=0, scores=SCORES):
@@ -62,12 +62,47 @@ def test_gain_is_the_anchors_plus_the_best_nodes():
     assert expected_tokens([0.5, 0.25], 3, (1, 8, 16)) == {3: 3, 8: 3.75}
 
 
-def test_counts_come_from_the_back_end():
-    tiles = GPU.row_counts(has_experts=False)
-    assert tuple(tiles) == (1, 8, 16, 32)
-    assert 3 in Traits().row_counts(has_experts=False)
-    assert 3 in GPU.row_counts(has_experts=True)
-    assert set(play(new_budget(counts=tiles), 100, true_ms)) <= {8, 16}
+def tiled(few, tiles):
+    """Costs of the first few counts, and then of each tile up to its last row."""
+    return lambda rows: (
+        few[rows - 1] if rows <= len(few) else tiles[min(filter(rows.__le__, tiles))]
+    )
+
+
+# In the shape of published timings of MLX's quantised matmul, on an M4 Pro and an M5 Ultra.
+M4_PRO = tiled([12, 11.9, 13.6], {8: 19.2, 16: 32.4, 32: 62, 64: 120})
+M5_ULTRA = tiled([14, 18, 26, 16], {8: 19, 16: 30, 32: 58, 64: 112})
+
+
+@pytest.mark.parametrize(
+    ("cost", "scores", "best"),
+    [
+        (M4_PRO, [0.1], 2),
+        (M4_PRO, [0.5, 0.3, 0.05, 0.02], 3),
+        (M4_PRO, [0.8**depth for depth in range(1, 32)], 8),
+        (M4_PRO, [0.97**depth for depth in range(1, 18)], 16),
+        (M5_ULTRA, [0.03], 1),
+        (M5_ULTRA, [0.6, 0.4], 4),  # a blind row makes the pass cheaper
+        (M5_ULTRA, [0.5, 0.3, 0.2, 0.02, 0.01], 4),
+        (M5_ULTRA, SCORES, 8),
+    ],
+)
+def test_any_count_that_pays_is_chosen_on_an_uneven_curve(cost, scores, best):
+    def rate(chosen):
+        return sum(1 + sum(scores[: rows - 1]) for rows in chosen) / sum(map(cost, chosen))
+
+    assert max(ANY, key=lambda rows: rate([rows])) == best
+    chosen = play(new_budget(cost, traits=GPU), 300, cost, scores=scores)
+    assert chosen[0] == best
+    assert rate(chosen) > 0.97 * rate([best])
+
+
+def test_a_round_that_could_not_be_timed_leaves_the_costs_alone():
+    budget = new_budget()
+    before = budget.costs.ms
+    budget.record(1, None, {}, 1)
+    assert budget.costs.ms == before
+    assert budget.rate == pytest.approx(1 / before[1])
 
 
 def test_one_row_is_chosen_where_rows_are_dear_or_guesses_poor():

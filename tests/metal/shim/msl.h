@@ -6,6 +6,12 @@
 
 using uint = unsigned;
 using ushort = unsigned short;
+using ulong = unsigned long;
+
+#define INFINITY __builtin_inff()
+
+template <typename T, typename From>
+T as_type(From x) { return __builtin_bit_cast(T, x); }
 
 struct bfloat16_t {
   uint16_t bits;
@@ -79,8 +85,10 @@ template <typename T>
 T max(T a, T b) { return a < b ? b : a; }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float exp(float x) { return __builtin_expf(x); }
+inline float log(float x) { return __builtin_logf(x); }
+inline bool isnan(float x) { return x != x; }
 namespace fast { using metal::exp; }
-namespace precise { using metal::exp; }
+namespace precise { using metal::exp, metal::log; }
 
 enum class mem_flags { mem_none, mem_device, mem_threadgroup };
 inline void threadgroup_barrier(mem_flags, int line = __builtin_LINE()) { shim::barrier(line); }
@@ -101,6 +109,18 @@ float simd_sum(Float auto x, int line = __builtin_LINE()) {
     for (int i = 0; i < n; i++) sums[i] = sums[2 * i] + sums[2 * i + 1];
   return sums[0];
 }
+
+template <typename T>
+  requires(Float<T> || __is_same(T, int))
+T reduce_lanes(T x, T (*pick)(T, T), int line) {
+  const shim::Posted* lanes = shim::exchange({as_type<float>(x)}, line);
+  for (int i = 0; i < shim::kLanes; i++) x = pick(x, as_type<T>(lanes[i].values[0]));
+  return x;
+}
+template <typename T>
+T simd_max(T x, int line = __builtin_LINE()) { return reduce_lanes(x, max<T>, line); }
+template <typename T>
+T simd_min(T x, int line = __builtin_LINE()) { return reduce_lanes(x, min<T>, line); }
 
 struct simdgroup_float8x8 {
   float2 mine;

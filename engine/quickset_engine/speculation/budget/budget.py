@@ -34,7 +34,7 @@ class Budget:
     def choose_rows(self, scores: Sequence[float], anchors: int, spent_ms: float = 0.0) -> int:
         # Now and then doubt counts in a count's favour, so that stale ones get measured again.
         costs = self.costs.optimistic() if self._probing else self.costs.ms
-        worth = merits(expected_tokens(scores, anchors, self.counts), costs, self.rate, spent_ms)
+        worth = merits(self._gains(scores, anchors), costs, self.rate, spent_ms)
         return max(worth, key=worth.__getitem__)
 
     def should_start(
@@ -68,14 +68,20 @@ class Budget:
         return bool(ledger.steps) and self._pays(ledger, scores, openings, anchors, rate)
 
     def record(
-        self, rows: int, verify_ms: float, steps_ms: Mapping[str, Sequence[float]], tokens: int
+        self,
+        rows: int,
+        verify_ms: float | None,
+        steps_ms: Mapping[str, Sequence[float]],
+        tokens: int,
     ) -> None:
-        """Learn from a finished round."""
-        self.costs.observe(rows, verify_ms)
+        """Learn from a finished round. One whose pass could not be timed only adds to the rate."""
+        if verify_ms:
+            self.costs.observe(rows, verify_ms)
         passes = verify_passes = self.costs.ms[rows] / self.costs.ms[1]
         for drafter, times in steps_ms.items():
             ledger = self.ledgers[drafter]
-            ledger.add_cost(sum(times) / len(times) / verify_ms * verify_passes)
+            if verify_ms:
+                ledger.add_cost(sum(times) / len(times) / verify_ms * verify_passes)
             passes += len(times) * ledger.step_cost
         self._tokens = RATE_MEMORY * self._tokens + tokens
         self._passes = RATE_MEMORY * self._passes + passes
@@ -96,5 +102,12 @@ class Budget:
         return gain > rate * ledger.step_cost * self.costs.ms[1]
 
     def _best(self, scores: Sequence[float], anchors: int, rate: float | None) -> float:
+        return max(merits(self._gains(scores, anchors), self.costs.ms, rate).values())
+
+    def _gains(self, scores: Sequence[float], anchors: int) -> dict[int, float]:
+        """With the whole tree padded to a power of two as well, which can be the cheaper pass."""
         gains = expected_tokens(scores, anchors, self.counts)
-        return max(merits(gains, self.costs.ms, rate).values())
+        rows = max(gains)
+        if (padded := 1 << (rows - 1).bit_length()) in self.counts:
+            gains[padded] = gains[rows]
+        return gains

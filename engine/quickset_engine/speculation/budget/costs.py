@@ -63,10 +63,10 @@ class Costs:
 
 
 def measure_costs(time_pass: Callable[[int], float], counts: Sequence[int]) -> dict[int, float]:
-    """Time a few of the allowed counts, in a few seconds at most."""
+    """Time one row and these counts, in a few seconds at most."""
     measured = {1: time_pass(1)}
     spent = measured[1]
-    for rows in (rows for rows in (2, 4, 6, 8, 12, 16, 24, 32) if rows in counts):
+    for rows in counts:
         measured[rows] = time_pass(rows)
         spent += measured[rows]
         if spent > 4000:

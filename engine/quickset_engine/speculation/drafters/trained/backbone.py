@@ -121,8 +121,9 @@ class Backbone(nn.Module):
 
     def __call__(self, x: mx.array, contexts: Sequence[mx.array], current: BlockPass) -> mx.array:
         """From embedded blocks [sequences, slots, width] to their hidden states."""
-        for layer in self.layers:
+        for index, layer in enumerate(self.layers):
             x = layer(x, contexts, current)
+            current.start(index, x)
         hidden: mx.array = self.norm(x)
         return hidden
 

@@ -6,7 +6,7 @@ from typing import cast
 
 import mlx.core as mx
 
-from ....backends import Backend, Layout
+from ....backends import Backend, Layout, reference
 from ....cache.kv import KeyValues
 from ....cache.tree_cache import TreeCache
 from ....models.seam import Positions
@@ -23,7 +23,8 @@ class BlockPass:
         self, caches: Sequence[TreeCache], counts: Sequence[int], size: int, backend: Backend
     ) -> None:
         self._caches, self._counts, self._size, self._backend = caches, counts, size, backend
-        self._layout = Layout(Tree.chain([0] * size))
+        block = Tree.chain([0] * size)
+        self._layout, self._whole = Layout(block), Layout(block, two_way=True)
         positions, self._starts = [], [0, *accumulate(count + size for count in counts)]
         for cache, count in zip(caches, counts, strict=True):
             cache.hold(count + size)
@@ -37,6 +38,11 @@ class BlockPass:
         return mx.concatenate(
             [rows for pair in zip(contexts, blocks, strict=True) for rows in pair]
         )
+
+    def start(self, layer: int, x: mx.array) -> None:
+        """Let the device work on the layers so far, if this is where it should."""
+        if layer in self._backend.traits.eval_after:
+            mx.async_eval(x)
 
     def store(self, layer: int, keys: mx.array, values: mx.array) -> list[KeyValues]:
         stores = [cast(KeyValues, cache.layers[layer]) for cache in self._caches]
@@ -67,17 +73,13 @@ class BlockPass:
     ) -> mx.array:
         """Each row sees the whole block, and the context that lies within its own window."""
         scale, end = q.shape[-1] ** -0.5, past + self._size
-        window = store.window or end
-        if self._backend.traits.rows_as_heads and end <= window:
+        rows_as_heads = self._backend.traits.rows_as_heads
+        if rows_as_heads and end <= (store.window or end):
             # All rows see what the last one sees, so they can pose as more heads of that row.
             sinks = None if sinks is None else mx.repeat(sinks, self._size)
             heads, last = q.reshape(1, -1, 1, q.shape[-1]), Layout(Tree.chain([0]))
             out = self._backend.attention(heads, *store.buffers, last, end - 1, scale, None, sinks)
             return out.reshape(q.shape)
-        first = max(0, past + 1 - window)
-        keys, values = (buffer[:, :, first:end] for buffer in store.buffers)
-        distances = mx.arange(past, end)[:, None] - mx.arange(first, end)
-        mask = distances < window if end > window else None
-        return mx.fast.scaled_dot_product_attention(
-            q, keys, values, scale=scale, mask=mask, sinks=sinks
-        )
+        attention = reference.attention if rows_as_heads else self._backend.attention
+        keys, values = store.buffers
+        return attention(q, keys, values, self._whole, past, scale, store.window, sinks)
