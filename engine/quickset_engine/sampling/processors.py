@@ -1,7 +1,8 @@
 """Logits processors, which go by each row's own path: penalties, bias and masks."""
 
 import math
-from collections import Counter
+import sys
+from collections import Counter, deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,18 +20,23 @@ class Penalties:
     """Penalties and bias. Only a few tokens have any, so only their columns are touched.
 
     Presence and frequency count the reply, as OpenAI's do. Repetition also counts the prompt, as
-    Hugging Face's does. Each row adds the guesses on its own path to those counts.
+    Hugging Face's does, or a window as llama.cpp's does. Each row adds the guesses on its own path
+    to those counts.
     """
 
     def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
         self._sampling = sampling
         self._counts: Counter[int] = Counter()
         self._prompt = np.unique(np.array(prompt if sampling.repetition_penalty != 1 else [], int))
+        window = sampling.repetition_window
+        self._recent = None if window is None else deque(prompt, min(window, sys.maxsize))
         self._biased = np.array(list(sampling.logit_bias), int)
         self._bias = np.array(list(sampling.logit_bias.values()), np.float32)
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._counts.update(tokens)
+        if self._recent is not None:
+            self._recent.extend(tokens)
 
     def apply(self, logits: mx.array, paths: Sequence[Path]) -> mx.array:
         s = self._sampling
@@ -46,6 +52,11 @@ class Penalties:
         shifts = -s.frequency_penalty * counts - s.presence_penalty * seen.astype(np.float32)
         shifts[:, ids.searchsorted(self._biased)] += self._bias
         seen[:, ids.searchsorted(self._prompt)] = True
+        if self._recent is not None:
+            recent, size = np.array(self._recent, int), s.repetition_window or 0
+            for row, path in enumerate(paths):
+                tokens = np.concatenate([recent, np.array(path, int)])
+                seen[row] = np.isin(ids, tokens[max(0, len(tokens) - size) :])
 
         if not (known := ids.searchsorted(logits.shape[-1])):  # a drafter may have fewer tokens
             return logits

@@ -26,6 +26,7 @@ class Sampling:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    repetition_window: int | None = None  # the latest tokens that repetition counts; None: all
 
     def __post_init__(self) -> None:
         for name, valid, expected in (
@@ -37,6 +38,7 @@ class Sampling:
             ("presence_penalty", abs(self.presence_penalty) <= 2, "between -2 and 2"),
             ("frequency_penalty", abs(self.frequency_penalty) <= 2, "between -2 and 2"),
             ("repetition_penalty", 0.01 <= self.repetition_penalty <= 100, "between 0.01 and 100"),
+            ("repetition_window", (self.repetition_window or 0) >= 0, "0 or more"),
         ):
             if not valid:
                 raise RequestError(f"{name} must be {expected}, not {getattr(self, name)}", name)

@@ -61,9 +61,12 @@ class ApiError(Exception):
     def openai_body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, kind)
-        return {
-            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        }
+        # Some clients, such as litellm, know this one by OpenAI's words and not by its code.
+        is_too_long = self.code == "context_length_exceeded"
+        message = (
+            f"This model's maximum context length is exceeded: {self}" if is_too_long else str(self)
+        )
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
     def anthropic_body(self) -> dict[str, Any]:
         kind = ANTHROPIC_TYPES.get(self.status, "invalid_request_error")

@@ -67,7 +67,8 @@ class Common(Schema):
     # Parameters that would change the reply, with the values at which they ask for nothing.
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
         "best_of": (1,),
-        "grammar": ("",),
+        **dict.fromkeys(["grammar", "guided_grammar", "guided_regex"], ("",)),
+        **dict.fromkeys(["json_schema", "guided_json", "guided_choice", "structured_outputs"], ()),
         "allowed_token_ids": (),
         "truncate_prompt_tokens": (),
         "top_n_sigma": (0, -1),
@@ -97,12 +98,14 @@ class Common(Schema):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
+    repeat_last_n: TokenCount = None
     logit_bias: Annotated[
         dict[TokenId, float], Field(max_length=1024), BeforeValidator(_biases)
     ] = Field({})
     min_tokens: Annotated[int, Field(ge=0)] = 0
     stop_token_ids: Annotated[list[int], Field(max_length=1024)] = Field([])
     thinking_budget_tokens: TokenCount = None
+    chat_template_kwargs: Json = Field({})
     user: str = ""
 
     @model_validator(mode="before")
@@ -128,7 +131,9 @@ class Common(Schema):
         unknown = [name for name in self.model_extra or () if name not in self.unsupported]
         return Settings(
             name=f"{prefix}{uuid.uuid4().hex}",
-            sampling=replace(defaults, logit_bias=bias, **given),
+            sampling=replace(
+                defaults, logit_bias=bias, repetition_window=self.repeat_last_n, **given
+            ),
             choices=self.n,
             stop=self.stop,
             ignore_eos=self.ignore_eos,

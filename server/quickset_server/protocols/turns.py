@@ -46,6 +46,8 @@ def text_of(
         text = otherwise or UNSEEN_ATTACHMENT
         if kind in kinds:
             text = part.get("refusal" if kind == "refusal" else "text")
+        elif kind == "tool_reference":  # from a client's search of its own tools
+            text = f"You can now call {part.get('tool_name') or part.get('name')}."
         elif not (otherwise or MEDIA.search(kind)):
             raise ValueError(f"a part needs a known type, such as {next(iter(kinds))}")
         if not isinstance(text, str):

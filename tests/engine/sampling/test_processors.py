@@ -28,17 +28,19 @@ def engine(checkpoint, make_engine):
     return make_engine(checkpoint(), drafter="lookup", rows=16)
 
 
-def test_each_row_is_penalised_for_its_own_path(best_backend):
+@pytest.mark.parametrize("window", [None, 0, 2, 5, 99])
+def test_each_row_is_penalised_for_its_own_path(best_backend, window):
     rng, prompt, reply = np.random.default_rng(0), [1, 2, 2, 30], [3, 3, 2]
     tree, logits = random_tree(rng, 12, vocab=6), rng.standard_normal((12, 10), np.float32)
     penalties = {"presence_penalty": 0.3, "frequency_penalty": 0.7, "repetition_penalty": 1.5}
+    penalties["repetition_window"] = window
     sampler = Sampler(Sampling(logit_bias={4: -2, 9: 5}, **penalties), prompt=prompt)
     sampler.advance(reply)
     scores = floats(sampler.scores(best_backend, mx.array(logits), tree.depths, tree.paths))
     for row in range(12):
         written = reply + [tree.tokens[r] for r in tree.path(row)[1:]]
         for token, logit in enumerate(logits[row]):
-            if token in prompt + written:
+            if token in (prompt + written)[::-1][:window]:
                 logit = logit / 1.5 if logit > 0 else logit * 1.5
             logit += {4: -2, 9: 5}.get(token, 0) - 0.3 * (token in written)
             assert scores[row, token] == pytest.approx(logit - 0.7 * written.count(token), abs=1e-5)

@@ -201,7 +201,9 @@ def test_malformed_bodies_are_refused(server, body, cause):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("length", [493, 1_000_000])
 def test_a_prompt_past_the_context_is_refused(server, stream, length):
-    with pytest.raises(openai.BadRequestError, match="512") as refusal:
+    with pytest.raises(
+        openai.BadRequestError, match=r"model.s maximum context length is.*512"
+    ) as refusal:
         server.chat([{"role": "user", "content": "x" * length}], stream=stream)
     assert refusal.value.code == "context_length_exceeded"
 

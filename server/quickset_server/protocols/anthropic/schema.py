@@ -47,8 +47,6 @@ class ToolUse(Schema):
 def _readable(block: Any) -> Any:
     """The other kinds of block, as text."""
     match block:
-        case {"type": "tool_reference"}:  # from a client's search of its own tools
-            text = f"You can now call {block.get('tool_name')}."
         case {"type": "document", "source": {"type": "text", "data": body}}:
             text = _titled(block, body)
         case {"type": "document", "source": {"type": "content", "content": body}}:
@@ -142,6 +140,10 @@ class CountRequest(Common):
             raise RequestError("messages: none has any content", "messages")
         tools = [Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools]
         choice, output = self.tool_choice, self.output_config
+        effort = "none" if self.thinking.type == "disabled" else output.effort
+        is_left_to_template = "thinking" not in self.model_fields_set and any(
+            re.search("think|reason", name) for name in self.chat_template_kwargs
+        )
         return Chat(
             messages=messages,
             tools=[] if choice.type == "none" else tools,
@@ -149,7 +151,9 @@ class CountRequest(Common):
             must_call=choice.type in ("any", "tool"),
             parallel_calls=choice.type != "tool" and not choice.disable_parallel_tool_use,
             schema=output.format.schema_ if output.format else None,
-            effort="none" if self.thinking.type == "disabled" else output.effort,
+            schema_is_strict=True,
+            effort=None if is_left_to_template else effort,
+            template_options=self.chat_template_kwargs,
             effort_is_binding=False,
             continues=messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
         )

@@ -53,8 +53,7 @@ class ChatRequest(Constrained):
     reasoning: Reasoning = Reasoning()
     thinking: Thinking | None = None
     continue_final_message: bool = False
-    add_generation_prompt: bool = True
-    chat_template_kwargs: Json = Field({})
+    add_generation_prompt: bool | None = None
     prediction: Prediction | None = None
     trace: bool = False
 
@@ -83,8 +82,8 @@ class ChatRequest(Constrained):
         if continues and (last.role != "assistant" or last.tool_calls):
             problem = "only an assistant message without tool_calls can be continued"
             raise RequestError(problem, "continue_final_message")
-        if not (continues or self.add_generation_prompt):
-            problem = "add_generation_prompt can be false only with continue_final_message"
+        if self.add_generation_prompt == continues:
+            problem = "add_generation_prompt must be the opposite of continue_final_message"
             raise RequestError(problem, "add_generation_prompt")
         return continues
 

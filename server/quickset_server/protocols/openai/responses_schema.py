@@ -84,6 +84,7 @@ class ResponseRequest(Common):
             messages=turns([*opening, *pieces]),
             effort=self.reasoning.effort,
             effort_is_binding=False,
+            template_options=self.chat_template_kwargs,
             **calling | self.tool_choice.limits() | self.text.format.demand("text.format"),
         )
 
