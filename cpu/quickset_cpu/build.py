@@ -3,6 +3,8 @@
 import hashlib
 import importlib.util
 import os
+import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -33,10 +35,9 @@ class BuildError(RuntimeError):
 @cache
 def load_extension(folder: Path, arch: str) -> ModuleType:
     """Import the extension from under `folder`, building it first if need be."""
-    compiler = _find_compiler()
-    library = folder / f"{MODULE}-{_fingerprint(compiler, arch)}.so"
+    library = folder / f"{MODULE}-{_fingerprint(arch)}.so"
     if not _is_intact(library):
-        _build(compiler, arch, library)
+        _build(_find_compiler(), arch, library)
     spec = importlib.util.spec_from_file_location(MODULE, library)
     assert spec is not None
     assert spec.loader is not None
@@ -56,12 +57,15 @@ def _find_compiler() -> list[str]:
     raise BuildError("no C++ compiler was found: install g++, or set CXX")
 
 
-def _fingerprint(compiler: list[str], arch: str) -> str:
-    """Covers all that the binary depends on, so that machines can share a home folder."""
-    # The predefined macros name the compiler's version and every CPU feature that it will use.
-    macros = _run([*compiler, arch, "-dM", "-E", "-x", "c++", os.devnull])
-    python = sysconfig.get_config_var("SOABI")
-    parts = [*sorted(macros.splitlines()), version("mlx"), version("nanobind"), python]
+def _fingerprint(arch: str) -> str:
+    """Covers all that the binary needs in order to run, so that machines can share a home folder.
+
+    It asks nothing of the compiler, which may be gone once the kernels are built.
+    """
+    processors = Path("/proc/cpuinfo").read_text()
+    features = re.findall(r"(?m)^(?:flags|Features|isa)\s*:.*", processors)[:1]
+    parts = [arch, *features, *platform.libc_ver(), sysconfig.get_config_var("SOABI")]
+    parts += [version("mlx"), version("nanobind")]
     parts += [path.read_text() for path in (Path(__file__), *sorted(SOURCES.iterdir()))]
     return _digest("\n".join(parts).encode())
 

@@ -178,6 +178,14 @@ def test_a_failed_build_falls_back(tmp_path, monkeypatch, compiler):
     assert compiler in backend.fallbacks["matrix"]
 
 
+def test_built_kernels_need_no_compiler(home, best_backend, tmp_path, monkeypatch):
+    (tmp_path / "kernels").symlink_to(home / "kernels")
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CXX", raising=False)
+    backend = load_backend("auto", tmp_path)
+    assert (backend.name, backend.fallbacks) == (best_backend.name, {})
+
+
 def test_a_truncated_library_is_not_loaded(home, best_backend, tmp_path):
     whole = next((home / "kernels").glob("*.so"))
     (cut := tmp_path / "cut.so").write_bytes(whole.read_bytes()[:5000])

@@ -5,6 +5,7 @@ import re
 
 import mlx.core as mx
 
+from .. import progress
 from ..backends import Backend
 from ..errors import one_line
 from ..tree import Tree
@@ -21,7 +22,7 @@ FAULT = re.compile(r"alloc|out of memory|insufficient memory|resource limit|\[re
 
 def load_model(checkpoint: Checkpoint, backend: Backend) -> Model:
     """With trees if it can, else plain on Quickset's ops, else plain and untouched."""
-    with checkpoint.reading("weights"):
+    with checkpoint.reading("weights"), progress.loading(checkpoint.name, checkpoint.weight_bytes):
         module = checkpoint.lazy_model()
         seam.install_ops(module, backend, attend)
         try:

@@ -5,6 +5,7 @@ import logging
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import (
@@ -14,6 +15,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
 )
 
+from .. import progress
 from ..errors import LoadError, one_line
 from .catalog import MODELS, repository
 
@@ -53,7 +55,7 @@ def locate(name: str) -> tuple[str, Path]:
 
 
 def _fetch(name: str, cache: Path | None = None, revision: str | None = None) -> Path:
-    def snapshot(ignored: list[str], offline: bool) -> Path:
+    def snapshot(ignored: list[str], offline: bool, bars: Any = None) -> Path:
         return Path(
             snapshot_download(
                 name,
@@ -62,6 +64,7 @@ def _fetch(name: str, cache: Path | None = None, revision: str | None = None) ->
                 allow_patterns=FILES,
                 ignore_patterns=ignored,
                 local_files_only=offline,
+                tqdm_class=bars,
             )
         )
 
@@ -74,7 +77,8 @@ def _fetch(name: str, cache: Path | None = None, revision: str | None = None) ->
             partial = Path(error.snapshot_path)
     log.info("Fetching %s from Hugging Face", name)
     try:
-        return snapshot(OTHER_FORMATS, offline=False)
+        with progress.downloading(name) as bars:
+            return snapshot(OTHER_FORMATS, offline=False, bars=bars)
     except Exception as error:
         if not partial:
             raise LoadError(_cannot_fetch(name, error)) from error
