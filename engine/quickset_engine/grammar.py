@@ -1,5 +1,7 @@
 """Grammars, through llguidance: which tokens may follow each path of a tree."""
 
+import math
+import re
 import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -15,6 +17,12 @@ from .tree import Path
 Mask = NDArray[np.bool_]  # [vocab], true where a token is allowed
 
 LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the reply
+# llguidance's own limits come too late for these two: compiling takes time in step with a literal's
+# length, and time and memory by the square of the optional parts in one pattern.
+MAX_CHARACTERS = 500_000
+MAX_OPTIONAL = 5000
+DESCRIPTION = re.compile(r'"description": ?"(?:[^"\\]++|\\.)*+"')
+OPTIONAL = re.compile(r"(?<!\()\?|\*|\{0?,|\|\)|\(\|")
 SCOUTING_S = 0.1  # of processor time in one round, after which no more guesses are looked at
 
 
@@ -51,6 +59,7 @@ class Vocabulary:
 
     def grammar(self, lark: str) -> "Grammar":
         """Compile llguidance's dialect of Lark. Raises `RequestError` if it cannot be enforced."""
+        _check_size(lark)
         return Grammar(lark, self._tokens)
 
 
@@ -146,6 +155,16 @@ class Guide:
         if shared < len(path):
             self._scout.consume_tokens(list(path[shared:]))
         self._at = path
+
+
+def _check_size(lark: str) -> None:
+    if len(rules := DESCRIPTION.sub("", lark)) > MAX_CHARACTERS:
+        problem = f"it has more than {MAX_CHARACTERS} characters besides descriptions"
+    elif math.hypot(*(len(OPTIONAL.findall(rule)) for rule in rules.split("\n"))) > MAX_OPTIONAL:
+        problem = f"its patterns have more than {MAX_OPTIONAL} optional parts"
+    else:
+        return
+    raise RequestError(problem, code="invalid_schema")
 
 
 def _mask(matcher: LLMatcher) -> Mask:

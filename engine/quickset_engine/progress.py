@@ -35,7 +35,8 @@ def downloading(name: str) -> Iterator[Any]:
 
     class Unseen(tqdm):  # type: ignore[type-arg]
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"file": io.StringIO(), "delay": 1e9})
+            options.update(file=io.StringIO(), delay=1e9)
+            super().__init__(*arguments, **options)
             if options.get("unit") == "B":
                 bars.append(self)
 

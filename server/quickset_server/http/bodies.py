@@ -8,8 +8,8 @@ from pydantic_core import CoreSchema, ErrorDetails, from_json
 from starlette.requests import Request
 
 from .errors import ApiError
-from .limits import SMALL_BODY_BYTES, Totals, call_arguments
-from .threads import off_loop
+from .limits import SMALL_BODY_BYTES, Totals, inner_texts
+from .threads import is_heavy, off_loop
 
 HIGH, LOW = "d[89ab][0-9a-f]{2}", "d[c-f][0-9a-f]{2}"
 LONE_SURROGATE = re.compile(rf"\\u(?i:{HIGH}(?!\\u{LOW})|(?<!\\u{HIGH}\\u){LOW})")
@@ -58,7 +58,8 @@ async def receive_body(request: Request) -> bytearray:
 async def read_body(request: Request, schema: type[Body]) -> Body:
     body = await receive_body(request)
     del request.state.body
-    return await off_loop(_read, body, schema, is_heavy=len(body) > SMALL_BODY_BYTES)
+    is_heavy.set(len(body) > SMALL_BODY_BYTES)
+    return await off_loop(_read, body, schema)
 
 
 def _read(body: bytearray, schema: type[Body]) -> Body:
@@ -73,8 +74,8 @@ def _read(body: bytearray, schema: type[Body]) -> Body:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise ApiError(400, "the body must be a JSON object")
-    for arguments in call_arguments(fields) if is_large else ():
-        totals.add(arguments.encode())
+    for text in inner_texts(fields) if is_large else ():
+        totals.add(text.encode())
     try:
         return schema.model_validate(fields)
     except ValidationError as error:

@@ -19,6 +19,7 @@ TOTALS = (
     ("values", b",", 1_500_000),
 )
 SMALL_BODY_BYTES = min(most for *_, most in TOTALS)  # within every total, whatever it holds
+HOLD_JSON = "arguments", "json", "json_schema", "guided_json"
 
 
 class Totals:
@@ -36,13 +37,12 @@ class Totals:
                 raise ApiError(413, f"the body holds more than {most:,} JSON {kind}")
 
 
-def call_arguments(fields: Any) -> Iterator[str]:
-    """The arguments of tool calls are JSON inside a string, which is parsed later."""
+def inner_texts(fields: Any) -> Iterator[str]:
+    """The strings that hold JSON of their own, which is parsed later."""
     containers = [fields]
     for value in containers:
         if isinstance(value, dict):
-            if isinstance(arguments := value.get("arguments"), str):
-                yield arguments
+            yield from (value[key] for key in HOLD_JSON if isinstance(value.get(key), str))
             value = value.values()
         containers += [inner for inner in value if type(inner) in (dict, list)]
 

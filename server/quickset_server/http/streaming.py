@@ -56,13 +56,15 @@ async def whole_reply(work: Work, body: Coroutine[Any, Any, Json], request: Requ
     disconnect = asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([reply, disconnect], return_when=asyncio.FIRST_COMPLETED)
-        if not reply.done():
-            return Response(status_code=499)
-        return Response(await off_loop(_encode, reply.result()), media_type="application/json")
+        return await json_reply(reply.result()) if reply.done() else Response(status_code=499)
     finally:
         work.abandon()
         reply.cancel()
         disconnect.cancel()
+
+
+async def json_reply(reply: Json) -> Response:
+    return Response(await off_loop(_encode, reply), media_type="application/json")
 
 
 def _encode(reply: Json) -> bytes:

@@ -3,14 +3,15 @@
 from typing import Annotated
 
 from pydantic import AliasChoices, Field
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from quickset_engine import RequestError
 
 from ..chat.conversation import Json
 from ..http.bodies import Schema, read_body
+from ..http.streaming import json_reply
+from ..http.threads import off_loop
 from ..runtime.service import Service
 
 MAX_LENGTH = 1 << 20  # in characters or in tokens
@@ -32,7 +33,8 @@ class Tokens:
         self._service = service
 
     async def tokenize(self, http: Request) -> Response:
-        return await run_in_threadpool(self._tokenize, await read_body(http, TokenizeRequest))
+        body = await read_body(http, TokenizeRequest)
+        return await json_reply(await off_loop(self._tokenize, body))
 
     async def detokenize(self, http: Request) -> Json:
         body, vocab = await read_body(http, DetokenizeRequest), self._service.info.vocab
@@ -40,9 +42,9 @@ class Tokens:
             raise RequestError(f"tokens: ids must lie between 0 and {vocab - 1}", "tokens")
         return {"content": await self._service.decode(body.tokens)}
 
-    def _tokenize(self, body: TokenizeRequest) -> Response:
+    def _tokenize(self, body: TokenizeRequest) -> Json:
         tokens = self._service.tokenize(body.content, body.add_special, body.parse_special)
-        return JSONResponse({"tokens": [*map(self._piece, tokens)] if body.with_pieces else tokens})
+        return {"tokens": [*map(self._piece, tokens)] if body.with_pieces else tokens}
 
     def _piece(self, token: int) -> Json:
         """A token that is only part of a character is given as its bytes."""

@@ -92,6 +92,8 @@ class Generation:
         """Each event with the index of its choice."""
         unfinished = {job: index for index, job in enumerate(self.jobs)}
         while unfinished:
+            if not self._mailbox.empty():  # `get` would not let other requests have a turn
+                await asyncio.sleep(0)
             job, update = await self._mailbox.get()
             if isinstance(update.error, ApiError | RequestError):
                 raise ApiError.of(update.error)

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from starlette.concurrency import run_in_threadpool
-
 from quickset_engine import Request, RequestError
 
 from ..chat.conversation import Chat, Completion, Settings
 from ..chat.dialects import Dialect, Reader, Traits, dialect_for
 from ..chat.plain import PlainPrompter
 from ..chat.templates import Prompter
+from ..http.threads import off_loop
 from .generation import ChatTranscript, Generation, PlainTranscript, Transcript
 from .worker import Worker
 
 MAX_CHOICES = 128  # of one request, over all its prompts
+MAX_PROMPT_TOKENS = MAX_CHOICES * 4096  # likewise, unless the context is longer
 
 
 class Service:
@@ -32,8 +32,8 @@ class Service:
     async def chat(self, chat: Chat, settings: Settings) -> Generation:
         if chat.prediction and settings.choices > 1:
             raise RequestError("a prediction cannot go with n above 1", "prediction")
-        dialect = dialect_for(self._traits, chat)
-        request = await run_in_threadpool(self._chat_request, dialect, settings)
+        dialect = await off_loop(dialect_for, self._traits, chat)
+        request = await off_loop(self._chat_request, dialect, settings)
         eos = {*self._worker.tokenizer.eos_token_ids, *settings.stop_tokens}
         choices = [
             (replace(request, choice=choice), ChatTranscript(Reader(dialect.parse), eos))
@@ -42,10 +42,10 @@ class Service:
         return self._start(settings, choices)
 
     async def prompt(self, chat: Chat) -> list[int]:
-        return await run_in_threadpool(self.prompter.chat, dialect_for(self._traits, chat))
+        return await off_loop(lambda: self.prompter.chat(dialect_for(self._traits, chat)))
 
     async def decode(self, tokens: Sequence[int]) -> str:
-        return await run_in_threadpool(self.prompter.decode, tokens)
+        return await off_loop(self.prompter.decode, tokens)
 
     def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
         """Also of a text that would not fit the context."""
@@ -55,7 +55,7 @@ class Service:
     async def complete(self, completion: Completion, settings: Settings) -> Generation:
         if len(completion.prompts) * settings.choices > MAX_CHOICES:
             raise RequestError(f"prompts times n must be at most {MAX_CHOICES}", "n")
-        requests = await run_in_threadpool(self._plain_requests, completion, settings)
+        requests = await off_loop(self._plain_requests, completion, settings)
         reads_only = settings.max_tokens == 0
         choices = [
             (replace(request, choice=choice), PlainTranscript(completion.echo, reads_only))
@@ -79,15 +79,20 @@ class Service:
 
     def _plain_requests(self, completion: Completion, settings: Settings) -> list[Request]:
         ends, grammar = self._plain.ends(completion), self._plain.grammar(completion)
+        prompts, most = [], max(MAX_PROMPT_TOKENS, self.info.context)
+        for prompt in completion.prompts:
+            prompts.append(self._plain.prompt(prompt, completion))
+            if len(prompts) > 1 and sum(map(len, prompts)) > most:
+                raise RequestError(f"the prompts have more than {most} tokens together", "prompt")
         return [
             self._request(
-                self._plain.prompt(prompt, completion),
+                prompt,
                 replace(settings, stop_tokens=[*settings.stop_tokens, *ends]),
                 grammar=grammar,
                 prompt_logprobs=completion.echo and settings.logprobs is not None,
                 continues=True,
             )
-            for prompt in completion.prompts
+            for prompt in prompts
         ]
 
     def _request(self, prompt: list[int], settings: Settings, **fields: Any) -> Request:

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 SAVE_EVERY_S = 30
 WATCH_EVERY_S = 0.1
+STARTING_S = 0.2  # between two steps; a further choice compiles its grammar as it starts
 SPARE_CONNECTIONS = 1 / 8  # of all, which no queue may take from /health
 
 
@@ -153,9 +154,12 @@ class Worker:
             if (jobs := self._inbox.get()) is None:
                 return False
             self._queue.add(jobs)
+        until = time.monotonic() + STARTING_S
         for job in self._queue.release():
             if not self._start(engine, job):
                 self._queue.finish(job)
+            if time.monotonic() > until:
+                break
         return True
 
     def _start(self, engine: Engine, job: Job) -> bool:

@@ -15,6 +15,7 @@ from quickset_engine import Options
 from quickset_server.config import Config
 from quickset_server.http import bodies, limits
 from quickset_server.logs import BURST, WINDOW_S, Throttle
+from quickset_server.runtime import service
 from servers import HELLO, server_thread, wait_until
 
 
@@ -43,6 +44,27 @@ def test_a_body_past_a_total_is_refused(server, fields, kind):
     reply = server.post(**fields)
     assert reply.status_code == 413
     assert kind in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"pattern": "a?" * 5001}, "optional parts"),
+        ({"pattern": "a" * (6 << 20)}, "characters"),
+        ({"const": "a" * 500_001}, "characters"),
+        ({"description": '"Why?"' * 200_000}, ""),
+    ],
+)
+def test_a_grammar_that_would_take_long_is_not_compiled(server, schema, cause):
+    reply = server.post(json_schema={"type": "string"} | schema, max_tokens=1)
+    assert reply.status_code == (400 if cause else 200)
+    assert cause in reply.text
+
+
+def test_prompts_have_a_limit_together(server, monkeypatch):
+    monkeypatch.setattr(service, "MAX_PROMPT_TOKENS", 0)
+    reply = server.http.post("/v1/completions", json={"prompt": ["a" * 1000] * 3})
+    assert "2048 tokens together" in reply.json()["error"]["message"]
 
 
 def test_what_strings_hold_is_not_counted(server):

@@ -10,6 +10,7 @@ from ...chat.conversation import Json, Settings, decoded
 from ...config import Config
 from ...http.bodies import read_body
 from ...http.errors import ApiError
+from ...http.threads import off_loop
 from ...runtime.generation import Generation
 from ...runtime.service import Service
 from ..parts import Part, PartedReply
@@ -33,12 +34,13 @@ class Messages:
         arrival, info = time.perf_counter(), self._service.info
         body = await read_body(http, MessageRequest)
         settings = body.settings(info.sampling, arrival)
-        reply = MessageReply(await self._service.chat(body.chat(), settings), settings, info.name)
+        generation = await self._service.chat(await off_loop(body.chat), settings)
+        reply = MessageReply(generation, settings, info.name)
         return await reply.send(http, body.stream, self._config)
 
     async def count_tokens(self, http: Request) -> Json:
         body = await read_body(http, CountRequest)
-        return {"input_tokens": len(await self._service.prompt(body.chat()))}
+        return {"input_tokens": len(await self._service.prompt(await off_loop(body.chat)))}
 
 
 class MessageReply(PartedReply):

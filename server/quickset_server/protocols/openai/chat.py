@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -13,6 +14,7 @@ from ...chat.events import Answer, Arguments, Call, CallStart, Finish, Reasoning
 from ...config import Config
 from ...http.bodies import read_body
 from ...http.streaming import StreamedReply, whole_reply
+from ...http.threads import off_loop
 from ...runtime.generation import Generation
 from ...runtime.service import Service
 from .chat_schema import ChatRequest
@@ -30,7 +32,7 @@ class ChatCompletions:
         arrival, info = time.perf_counter(), self._service.info
         body = await read_body(http, ChatRequest)
         settings = body.settings(info.sampling, arrival)
-        generation = await self._service.chat(body.chat(), settings)
+        generation = await self._service.chat(await off_loop(body.chat), settings)
         custom = {tool.custom.name for tool in body.tools if tool.type == "custom" and tool.custom}
         envelope = Envelope(settings.name, info.name, generation)
         if body.stream:
@@ -42,11 +44,15 @@ class ChatCompletions:
 
     async def count_tokens(self, http: Request) -> Json:
         body = await read_body(http, ChatRequest)
-        return {"input_tokens": len(await self._service.prompt(body.chat()))}
+        return {"input_tokens": len(await self._service.prompt(await off_loop(body.chat)))}
 
     async def apply_template(self, http: Request) -> Json:
         body = await read_body(http, ChatRequest)
-        return {"prompt": await self._service.decode(await self._service.prompt(body.chat()))}
+        return {
+            "prompt": await self._service.decode(
+                await self._service.prompt(await off_loop(body.chat))
+            )
+        }
 
     async def _deltas(self, generation: Generation, custom: set[str]) -> AsyncIterator[Json]:
         held: dict[int, tuple[int, Call]] = {}  # a custom call's input is known once it is whole
@@ -96,11 +102,10 @@ class ChatCompletions:
             data = self._service.vocabulary.bytes_of(token)
             return {"token": token_text(data), "logprob": logprob, "bytes": list(data)}
 
-        content = [
-            describe(e.token, e.logprob) | {"top_logprobs": [describe(*top) for top in e.top]}
-            for e in entries
-        ]
-        return {"content": content, "refusal": None}
+        def listed(e: Logprob) -> Json:
+            return describe(e.token, e.logprob) | {"top_logprobs": [describe(*t) for t in e.top]}
+
+        return {"content": lambda: [partial(listed, e) for e in entries], "refusal": None}
 
 
 def _message(answer: Answer, custom: set[str]) -> Json:

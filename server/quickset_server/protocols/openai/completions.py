@@ -9,7 +9,7 @@ from pydantic import Field, PlainValidator
 from starlette.requests import Request
 from starlette.responses import Response
 
-from quickset_engine import Logprob, Sampling
+from quickset_engine import Logprob, Sampling, Vocabulary
 from quickset_engine.logprobs import MAX_TOP
 
 from ...chat.conversation import Completion, Json, Prompt, Settings
@@ -17,6 +17,7 @@ from ...chat.events import Echo, Finish, Text
 from ...config import Config
 from ...http.bodies import read_body
 from ...http.streaming import StreamedReply, whole_reply
+from ...http.threads import off_loop
 from ...runtime.generation import Generation
 from ...runtime.service import Service
 from ..parameters import TokenCount
@@ -61,7 +62,7 @@ class Completions:
         arrival, info = time.perf_counter(), self._service.info
         body = await read_body(http, CompletionRequest)
         settings = body.settings(info.sampling, arrival)
-        generation = await self._service.complete(body.completion(), settings)
+        generation = await self._service.complete(await off_loop(body.completion), settings)
         envelope = Envelope(settings.name, info.name, generation)
         pieces = self._pieces(generation, body)
         if body.stream:
@@ -72,18 +73,25 @@ class Completions:
         )
 
     async def _pieces(self, generation: Generation, body: CompletionRequest) -> AsyncIterator[Json]:
-        pages = [
-            Page(self._service, body.prompt[index // body.n], job.request.prompt, body.logprobs)
-            for index, job in enumerate(generation.jobs)
-        ]
+        pages = await off_loop(self._pages, generation, body)
         async for index, event in generation.events():
             match event:
                 case Echo(entries):
-                    yield choice(index, pages[index].echo(entries), text=pages[index].prompt)
+                    table = await off_loop(pages[index].echo, entries)
+                    yield choice(index, table, text=pages[index].prompt)
                 case Text(text, entries):
                     yield choice(index, pages[index].table(entries), text=text)
                 case Finish(reason):
                     yield choice(index, pages[index].table([]), reason, text="")
+
+    def _pages(self, generation: Generation, body: CompletionRequest) -> list["Page"]:
+        decode, vocabulary = self._service.prompter.decode, self._service.vocabulary
+        is_shown = body.echo or body.logprobs is not None
+        texts = [p if isinstance(p, str) else decode(p) if is_shown else "" for p in body.prompt]
+        return [
+            Page(vocabulary, texts[index // body.n], job.request.prompt, body.logprobs)
+            for index, job in enumerate(generation.jobs)
+        ]
 
 
 async def _collect(pieces: AsyncIterator[Json]) -> list[Json]:
@@ -101,11 +109,11 @@ class Page:
     """One choice's logprobs. Offsets count characters, from the start of the prompt."""
 
     def __init__(
-        self, service: Service, prompt: Prompt, tokens: Sequence[int], top: int | None
+        self, vocabulary: Vocabulary, prompt: str, tokens: Sequence[int], top: int | None
     ) -> None:
-        self.prompt = prompt if isinstance(prompt, str) else service.prompter.decode(prompt)
+        self.prompt = prompt
         self._tokens = tokens
-        self._bytes_of = service.vocabulary.bytes_of
+        self._bytes_of = vocabulary.bytes_of
         self._is_wanted = top is not None
         self._offset = len(self.prompt)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")

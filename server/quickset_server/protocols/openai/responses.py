@@ -6,7 +6,6 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -14,6 +13,7 @@ from ...chat.conversation import Json, Settings
 from ...config import Config
 from ...http.bodies import read_body
 from ...http.errors import ApiError
+from ...http.threads import off_loop
 from ...runtime.generation import Generation
 from ...runtime.service import Service
 from ..parts import Part, PartedReply
@@ -40,17 +40,17 @@ class Responses:
     async def create(self, http: Request) -> Response:
         arrival, info = time.perf_counter(), self._service.info
         body = await read_body(http, ResponseRequest)
-        history = await run_in_threadpool(self._store.resolve, body)
+        history = await off_loop(self._store.resolve, body)
         settings = body.settings(info.sampling, arrival)
-        generation = await self._service.chat(body.chat(), settings)
+        generation = await self._service.chat(await off_loop(body.chat), settings)
         keep = partial(self._store.add, history=history) if body.store else None
         reply = ResponseReply(generation, body, settings, info.name, keep)
         return await reply.send(http, body.stream, self._config)
 
     async def count_tokens(self, http: Request) -> Json:
         body = await read_body(http, ResponseRequest)
-        await run_in_threadpool(self._store.resolve, body)
-        tokens = await self._service.prompt(body.chat())
+        await off_loop(self._store.resolve, body)
+        tokens = await self._service.prompt(await off_loop(body.chat))
         return {"object": "response.input_tokens", "input_tokens": len(tokens)}
 
     async def retrieve(self, name: str, stream: str = "false") -> Response:

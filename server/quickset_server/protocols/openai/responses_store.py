@@ -11,7 +11,7 @@ from quickset_engine import RequestError
 
 from ...chat.conversation import Json
 from ...http.errors import ApiError
-from ...http.limits import MAX_BODY_BYTES
+from ...http.limits import MAX_BODY_BYTES, Totals
 from ..parameters import MAX_MESSAGES
 from .responses_items import Item, Reference
 from .responses_schema import ResponseRequest
@@ -78,6 +78,7 @@ class ResponseStore:
             raise ApiError(413, f"the conversation is larger than {MAX_BODY_BYTES >> 20} MiB")
         history = b",".join(parts)
         if body.previous_response_id or any(isinstance(item, Reference) for item in body.input):
+            Totals().add(history)
             body.input = ITEMS.validate_json(b"[%s]" % history)
         if len(body.input) > MAX_MESSAGES:
             raise RequestError(f"the conversation has more than {MAX_MESSAGES} items", "input")
