@@ -97,7 +97,7 @@ SLIDING["layer_types"] = [f"{kind}_attention" for kind in ["sliding", "full"] * 
 GEMMA4 = SLIDING | {"global_head_dim": 32, "tie_word_embeddings": True}
 ALT_UP = {"altup_num_inputs": 4, "altup_active_idx": 0, "altup_correct_scale": True}
 ALT_UP |= {"altup_coef_clip": 120.0, "laurel_rank": 32, "rope_local_base_freq": 100.0}
-ALT_UP |= {"activation_sparsity_pattern": [0.9, 0, 0, 0, 0], "final_logit_softcapping": 30.0}
+ALT_UP |= {"activation_sparsity_pattern": [0.9] + [0.0] * 4, "final_logit_softcapping": 30.0}
 LFM2 = {"num_hidden_layers": 3, "full_attn_idxs": [1], "conv_L_cache": 3, "norm_eps": 1e-5}
 GRANITE = {"logits_scaling": 2.0, "attention_multiplier": 0.3, "embedding_multiplier": 2.0}
 GRANITE |= {"residual_multiplier": 0.8, "attention_bias": False, "mlp_bias": False}
@@ -128,7 +128,10 @@ ADAPTED = {
     | {"layer_types": ["mamba", "attention"], "position_embedding_type": "nope"}
     | {"num_local_experts": 4, "num_experts_per_tok": 2, "shared_intermediate_size": 32}
     | {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 32, "mamba_n_groups": 1}
-    | {"mamba_d_conv": 4, "mamba_conv_bias": True, "mamba_proj_bias": False},
+    | {"mamba_d_conv": 4, "mamba_expand": 1, "mamba_conv_bias": True, "mamba_proj_bias": False},
+    "mamba2": MAMBA
+    | {"num_hidden_layers": 2, "num_heads": 4, "state_size": 32, "time_step_rank": 4}
+    | {"time_step_limit": [0.01, 10.0], "expand": 1},
     "olmo_hybrid": DELTA_NET
     | {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
     | {"linear_allow_neg_eigval": True, "attention_bias": False},

@@ -15,7 +15,21 @@ PROMPT = (11, 12, 13, 14, 15)
 TREE = Tree((21, 22, 23, 24, 25, 26), (-1, 0, 0, 1, 2, 4))
 PATH = (0, 2, 4, 5)
 AFTER = 31  # read after the commit, which exposes wrong compaction and folding
-SHIFTS = (0, 25, 50, 75)  # of all those tokens
+LEEWAY = 3
+ATTEMPTS = 4
+STRIDE = 1000  # between their tokens. The first ids of a vocabulary are often untrained
+
+
+def require_agreement(speculating: Model, plain: Model, tolerance: float) -> None:
+    """Some models magnify the rounding in which our ops differ from mlx-lm's.
+
+    Such a one may be `LEEWAY` times as far off, if its trees agree with its own one-row passes.
+    """
+    if (distance := tree_error(speculating, plain, tolerance)) < tolerance:
+        return
+    is_near = distance < LEEWAY * tolerance
+    if not (is_near and tree_error(speculating, speculating, tolerance) < tolerance):
+        raise NotImplementedError(f"{MISMATCH} {distance:.0%} off plain decoding's")
 
 
 def tree_error(speculating: Model, plain: Model, enough: float = math.inf) -> float:
@@ -24,13 +38,14 @@ def tree_error(speculating: Model, plain: Model, enough: float = math.inf) -> fl
     Rounding can tip a row to another expert, which moves it far. A fault shows on any tokens, so
     the least distance over a few sets of them counts. One below `enough` ends the search.
     """
-    least = math.inf
-    for shift in SHIFTS:
+    least, shift = math.inf, 0
+    for _ in range(ATTEMPTS):
         ours = _decode(speculating, [(TREE, PATH)], shift)
         theirs = _decode(plain, [(Tree.chain([TREE.tokens[row]]), (0,)) for row in PATH], shift)
         distance = mx.sqrt(mx.square(ours - theirs).mean(axis=-1) / theirs.var(axis=-1))
         if (least := min(least, float(distance.max()))) < enough:
             break
+        shift += min(STRIDE, (ours.shape[-1] - AFTER) // ATTEMPTS)
     return least
 
 

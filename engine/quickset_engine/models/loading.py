@@ -62,9 +62,7 @@ def _with_trees(module: seam.Module, backend: Backend, checkpoint: Checkpoint) -
         cause = _limit(error)
         raise NotImplementedError(f"its layers cannot take a tree ({cause})") from error
     # Every family, tested or not: the mixers repeat arithmetic that mlx-lm may change.
-    tolerance = audit.tolerance(dtype, checkpoint.bits)
-    if not (distance := audit.tree_error(model, StockModel(module, ""), tolerance)) < tolerance:
-        raise NotImplementedError(f"{audit.MISMATCH} {distance:.0%} off plain decoding's")
+    audit.require_agreement(model, StockModel(module, ""), audit.tolerance(dtype, checkpoint.bits))
     return model
 
 

@@ -162,4 +162,5 @@ def _wants_matrix(module: Module, backend: Backend) -> bool:
         return False
     if "scales" in module:
         return module.mode == "affine" and module.bits in (4, 8)
-    return bool(module.weight.shape[-1] > 4)  # Gemma 3n rewrites its narrowest in every pass
+    # Gemma 3n rewrites its narrowest weights in every pass.
+    return type(module) is not nn.Linear or module.weight.shape[-1] > 4
