@@ -7,94 +7,68 @@ from typing import Any, cast
 import mlx.core as mx
 
 from ...backends import Backend
-from ...cache import Cache
 from ...models import Model, Segment
 from ...seq import Seq
-from ...tree import Tree
-from ..builder import Guess, Node
+from ...tree import MAX_ROWS, Tree
+from ..builder import Guess
 from .interface import Ask
+from .window import Window
 
 CANDIDATES = 4  # per node
 BACKLOG = 16  # uncomputed tokens that a round's first step takes in along the way
-CHUNK = 256
-
-
-class DraftState:
-    """The draft model's view of one sequence: its history, and the tree that it has read so far."""
-
-    def __init__(self, cache: Cache) -> None:
-        self.cache = cache
-        self.tree = Tree((), ())
-        self.rows: dict[Node | None, int] = {}
-
-    @property
-    def nbytes(self) -> int:
-        return self.cache.nbytes
-
-    def snapshot(self) -> None:
-        self.cache.snapshot()
-
-    def resumable(self, limit: int) -> int:
-        return limit  # it reads again whatever it cannot go back to
-
-    def fork(self, length: int) -> "DraftState":
-        return DraftState(self.cache.fork(self.cache.resumable(length)))
-
-    def commit(self, tokens: Sequence[int]) -> None:
-        """Keep the rows that came true. The anchor runs again, since its logits are needed."""
-        if self.tree:
-            self.cache.commit(self.tree.follow(tokens[self.cache.length + 1 : -1]))
-            self.tree, self.rows = Tree((), ()), {}
-
-    def grow(self, tokens: Sequence[int], nodes: Sequence[Node]) -> Tree:
-        """Add `nodes` to the tree. The root comes with any uncomputed tokens that lead up to it."""
-        if not self.tree:
-            self.tree = Tree.chain(tokens[self.cache.length : -1])
-            self.rows = {None: len(self.tree) - 1}
-        self.rows |= {node: row for row, node in enumerate(nodes, len(self.tree))}
-        self.tree = Tree(
-            (*self.tree.tokens, *(node.token for node in nodes)),
-            (*self.tree.parents, *(self.rows[node.parent] for node in nodes)),
-        )
-        return self.tree
+CHUNK = 192
+# A window grows to WINDOW tokens. Then it is read afresh, with its first twelfth and its last five.
+WINDOW = 1536
+GUESS_ROWS = 2 * MAX_ROWS  # of a round, at most
 
 
 class ModelDrafter:
     name = "model"
     breadth = 6
     is_free = False
+    rewinds = True
 
-    def __init__(self, model: Model, backend: Backend, vocab: int) -> None:
-        """`vocab` is how many token ids both models have: either may pad its own beyond that."""
+    def __init__(
+        self, model: Model, backend: Backend, vocab: int, context: int = 2 * WINDOW
+    ) -> None:
+        """`vocab` is how many token ids it may read and guess, and `context` is its own."""
         self._model = model
         self._backend = backend
         self._vocab = vocab
-        self.rewinds = model.rewinds
+        self._longest = max(12, min(WINDOW, context - GUESS_ROWS))
+        self._opening, self._recent = self._longest // 12, self._longest * 5 // 12
 
-    def new_state(self) -> DraftState:
-        return DraftState(self._model.new_cache())
+    def new_state(self) -> Window:
+        return Window(self._model.new_cache())
 
     def footprint(self, tokens: int, rows: int) -> int:
-        return self._model.footprint(tokens, rows)
+        return self._model.footprint(min(tokens, self._longest), min(max(rows, tokens), CHUNK))
 
     def catch_up(self, seq: Seq) -> None:
-        state: DraftState = seq.drafting[self.name]
-        state.commit(seq.tokens)
-        cache = state.cache
-        while seq.num_computed - cache.length > BACKLOG:
-            chunk = Tree.chain(
-                seq.tokens[cache.length : min(cache.length + CHUNK, seq.num_computed)]
-            )
-            self._model.forward([Segment(cache, self._known(chunk), outputs=0, is_prefill=True)])
+        window: Window = seq.drafting[self.name]
+        if len(seq.tokens) - window.num_read <= self._opening + self._recent:
+            self._read(window, seq.tokens[window.num_read :])
+        else:
+            window = seq.drafting[self.name] = self.new_state()
+            self._read(window, seq.tokens[: self._opening] + seq.tokens[-self._recent :])
+        window.num_read = len(seq.tokens)
+        window.commit()
+        if len(window.tokens) > self._longest:
+            del window.tokens[self._opening : -self._recent]
+            window.cache = self._model.new_cache()
+        cache = window.cache
+        while len(uncomputed := window.tokens[cache.length : -1]) > BACKLOG:
+            chunk = self._known(Tree.chain(uncomputed[:CHUNK]))
+            self._model.forward([Segment(cache, chunk, outputs=0, is_prefill=True)])
             cache.commit(range(len(chunk)))
             cache.flush()
 
     def step(self, asks: Sequence[Ask]) -> None:
         segments = []
         for seq, nodes in asks:
-            state: DraftState = seq.drafting[self.name]
-            tree = self._known(state.grow(seq.tokens, nodes))
-            segments.append(Segment(state.cache, tree, outputs=len(nodes)))
+            window: Window = seq.drafting[self.name]
+            window.grow(node.path for node in nodes)
+            segments.append(Segment(window.cache, self._known(window.tree), outputs=len(nodes)))
         tables = []
         for (seq, nodes), logits in zip(asks, self._model.forward(segments), strict=True):
             # With the target's own noise, a draft model that agrees with it draws the same token.
@@ -108,7 +82,11 @@ class ModelDrafter:
             for node, row_ids, row_qs in zip(ask.nodes, ids, qs, strict=True):
                 node.offer(self.name, partial(map, Guess, row_ids, row_qs))
 
+    def _read(self, window: Window, tokens: list[int]) -> None:
+        window.tokens += tokens
+
     def _known(self, tree: Tree) -> Tree:
+        """Either model may pad its vocabulary beyond the other's."""
         if max(tree.tokens) < self._vocab:
             return tree
         return Tree(
