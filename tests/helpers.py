@@ -85,3 +85,14 @@ class Script:
 
         for seq, (root,) in asks:
             root.offer(self.name, offer(len(seq.reply)))
+
+
+def parked_and_resumed(model, cache):
+    """A copy of a cache, by way of its slots and its snapshot."""
+    twin = model.new_cache()
+    twin.restore(cache.length, cache.slots(0, cache.length) | cache.snapshot())
+    return twin
+
+
+def cache_bytes(cache):
+    return sum(array.nbytes for layer in cache.layers for array in layer.arrays)

@@ -49,6 +49,7 @@ class CpuKernels:
         self.ops: dict[str, Callable[..., Any]] = {
             "matrix": partial(PackedMatrix, native),
             "attention": self._attention,
+            "pack_slots": native.pack_slots,
             "rope": native.rope,
             "rms_norm": native.rms_norm,
             "swiglu": native.swiglu,

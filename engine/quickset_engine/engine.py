@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import cast
 
 import mlx.core as mx
@@ -11,14 +12,16 @@ from .loaded import LoadedModel
 from .logprobs import Logprob, measure
 from .models import Segment
 from .options import Options
+from .prefill import Chunk
 from .request import Request, Stats, Update, ms_since
 from .sampling.limits import Limit, MinTokens, ThoughtLimit
 from .sampling.output import OutputProcessor, decoder
+from .scheduling.parking import Parking
 from .scheduling.scheduler import Scheduler
-from .seq import Seq
+from .seq import Seq, Status
 from .speculation.planner import Plan, Planner
 from .trace import Trace
-from .tree import MAX_ROWS, Tree
+from .tree import Tree
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +47,9 @@ class Engine:
         self.options, self.info = model.options, model.info
         self.tokenizer, self.vocabulary = model.tokenizer, model.vocabulary
         self.planner = planner or model.new_planner()
-        self.scheduler = Scheduler(
-            self.options.max_batch, model.memory, self.planner.catch_up, model.boundaries
-        )
+        parking = Parking(model.new_store(), self.planner.catch_up, model.boundaries)
+        self.scheduler = Scheduler(self.options.max_batch, model.memory, parking)
+        self._shares_passes = not model.target.no_trees
 
     @property
     def num_waiting(self) -> int:
@@ -58,17 +61,25 @@ class Engine:
 
     def stats(self) -> Stats:
         scheduler, memory = self.scheduler, self.model.memory
+        store = scheduler.parking.store
+        disk = store.tiers.disk
         return Stats(
             memory_limit=memory.limit,
             weights=memory.weights,
             cache_limit=memory.for_caches,
             running_caches=sum(memory.needed(len(seq.tokens)) for seq in scheduler.running),
-            parked_caches=scheduler.prefixes.nbytes,
+            parked_caches=scheduler.parking.nbytes,
             mlx_active=mx.get_active_memory(),
             mlx_cached=mx.get_cache_memory(),
             mlx_peak=mx.get_peak_memory(),
-            parked=len(scheduler.prefixes),
+            parked=len(store),
             preemptions=scheduler.preemptions,
+            disk_limit=disk.limit if disk else 0,
+            disk_bytes=disk.used if disk else 0,
+            disk_written=disk.bytes_written if disk else 0,
+            disk_read=disk.bytes_read if disk else 0,
+            disk_tokens=store.disk_tokens,
+            disk_errors=disk.errors if disk else 0,
         )
 
     def generate(self, request: Request) -> Iterator[Update]:
@@ -98,7 +109,7 @@ class Engine:
         limits: list[Limit] = [MinTokens(request.min_tokens, ends)] if request.min_tokens else []
         if request.thought:
             limits.append(ThoughtLimit(request.thought, self.tokenizer, self.vocabulary))
-        seq = Seq(request, output, self.model.target.new_cache(), self.info.vocab, limits)
+        seq = Seq(request, output, self.model.target.new_cache, self.info.vocab, limits)
         for drafter in self.planner.drafters:
             seq.add_drafter(drafter.name, drafter.new_state)
         self.scheduler.waiting.append(seq)
@@ -107,29 +118,40 @@ class Engine:
     def cancel(self, seq: Seq) -> None:
         """End a sequence wherever it is. What it has computed stays available as a prefix."""
         seq.finish("abort")
-        try:
-            self.scheduler.retire(seq)
-        except Exception:
-            log.exception("A finished sequence could not be parked")
+        self.scheduler.retire(seq)
 
     def step(self) -> Updates:
-        """A round for all sequences that are decoding, and then a chunk of one prompt.
+        """A round for all sequences that are decoding, and in its pass a chunk of one prompt.
 
         An exception ends the sequences that it touched, with the finish reason "error".
         """
         self.scheduler.schedule()
-        updates = []
-        if decoding := [seq for seq in self.scheduler.running if not seq.is_prefilling]:
-            updates += self._guarded(self._round, decoding)
+        decoding = [seq for seq in self.scheduler.running if not seq.is_prefilling]
+        updates: Updates = []
+        chunks: list[Chunk] = []
         if prefilling := self.scheduler.next_to_prefill():
-            updates += self._guarded(self._prefill, [prefilling])
+            updates += self._guarded([prefilling], partial(self._next_chunk, prefilling, chunks))
+        if decoding:
+            rider = chunks[0] if chunks and self._shares_passes else None
+            updates += self._guarded(decoding, partial(self._round, decoding, rider), rider)
+        for chunk in chunks:
+            if chunk.seq.status is Status.RUNNING:
+                updates += self._guarded([chunk.seq], partial(self._prefill, chunk))
+        if not self.num_running:
+            self._shares_passes = not self.model.target.no_trees
         return updates
 
-    def save(self) -> None:
-        """Keep what the budget has learned for the next start."""
-        self.planner.save()
+    def write_cache(self) -> bool:
+        """Write one file of the disk cache, for a caller that is idle. False if none was due."""
+        return self.scheduler.parking.store.tiers.write_next()
 
-    def _round(self, seqs: Sequence[Seq]) -> Updates:
+    def save(self) -> None:
+        """Keep what the budget has learned, and all that is due for the disk cache."""
+        self.planner.save()
+        while self.write_cache():
+            pass
+
+    def _round(self, seqs: Sequence[Seq], chunk: Chunk | None) -> Updates:
         """Commit the pending path, propose, verify, accept."""
         start = time.perf_counter()
         for seq in seqs:
@@ -137,7 +159,7 @@ class Engine:
                 seq.commit()
         plan = self.planner.propose(seqs)
         draft_ms = ms_since(start)
-        logits = self._verify(plan)
+        logits = self._verify(plan, chunk)
         ids = self._choose(seqs, plan.trees, logits)
         if queues := self._may_queue_ahead(plan):
             self._queue_ahead(seqs, ids)
@@ -155,23 +177,26 @@ class Engine:
             logprobs = self._logprobs(seq, rows, path, tokens)
             trace = Trace.of(tree, best, path) if seq.request.trace else None
             updates.append((seq, seq.report(tokens, pieces, logprobs, len(tree), trace)))
-        # Where two passes overlap, the wait is the time of neither.
-        pass_ms = None if plan.is_queued or queues else verify_ms
+        # Where two passes overlap or a chunk rides along, the wait is not the time of the trees.
+        pass_ms = None if plan.is_queued or queues or chunk else verify_ms
         self.planner.learn(plan, [update.tokens for _, update in updates], pass_ms)
         return updates
 
-    def _verify(self, plan: Plan) -> list[mx.array]:
+    def _verify(self, plan: Plan, chunk: Chunk | None) -> list[mx.array]:
         """The logits of each tree's rows, which the device has begun on."""
         queued = [seq.ahead for seq in plan.seqs if seq.ahead is not None]
         for seq in plan.seqs:
             if seq.ahead is not None and len(queued) < len(plan.seqs):
                 seq.commit()  # the batch has changed
             seq.ahead = None
-        if len(queued) == len(plan.seqs):
+        if len(queued) == len(plan.seqs):  # a chunk then has a pass of its own
             return queued
         members = zip(plan.seqs, plan.trees, strict=True)
-        logits = self.model.target.forward([Segment(s.cache, t, len(t)) for s, t in members])
+        segments = [Segment(seq.cache, tree, len(tree)) for seq, tree in members]
+        logits = self.model.target.forward([*segments, chunk.segment] if chunk else segments)
         mx.async_eval(logits)  # a grammar's masks are made meanwhile
+        if chunk:
+            chunk.logits = logits.pop()
         return logits
 
     def _may_queue_ahead(self, plan: Plan) -> bool:
@@ -194,33 +219,31 @@ class Engine:
             seq.ahead = logits
         mx.async_eval([seq.ahead for seq in seqs])
 
-    def _prefill(self, seqs: Sequence[Seq]) -> Updates:
-        """A chunk of a prompt: a chain that is accepted whole. The last gives a token."""
-        (seq,), start = seqs, time.perf_counter()
+    def _next_chunk(self, seq: Seq, chunks: list[Chunk]) -> Updates:
+        started, is_new = time.perf_counter(), seq.status is Status.ADMITTED
         self.scheduler.start_prefill(seq)
-        first, end = seq.num_computed, seq.snapshot_at[0] if seq.snapshot_at else len(seq.tokens)
-        rows = self.model.memory.prefill_rows(first, end - first, hurried=self.num_running > 1)
-        rows = min(rows, MAX_ROWS) if seq.scores_prompt else rows  # memory allows so many logits
-        is_last = rows == seq.num_uncomputed
-        chunk = Tree.chain(seq.tokens[first : first + rows])
-        outputs = rows if seq.scores_prompt else int(is_last)
-        (logits,) = self.model.target.forward([Segment(seq.cache, chunk, outputs, is_prefill=True)])
-        if seq.scores_prompt and (following := seq.tokens[first + 1 : first + rows + 1]):
-            seq.prompt_logprobs[first:] = measure(
-                self.model.backend, logits[: len(following)], following, seq.request.logprobs or 0
-            )
-        if is_last:
+        chunks.append(Chunk(seq, self.model.memory, self.num_running > 1, started))
+        return [(seq, update) for update in chunks[0].progress() if is_new]
+
+    def _prefill(self, chunk: Chunk) -> Updates:
+        """The last chunk gives a token."""
+        seq, logits = chunk.seq, chunk.logits
+        if logits is None:
+            (logits,) = self.model.target.forward([chunk.segment])
+        chunk.accept(self.model.backend, logits)
+        if chunk.is_last:
             anchor = Tree.chain(seq.tokens[-1:])
-            tokens, pieces = seq.emit(*_wait_for(self._choose([seq], [anchor], [logits[-1:]])))
-            logprobs = self._logprobs(seq, logits, [outputs - 1], tokens)
-        seq.pend_path = list(range(rows))
+            (choice,) = _wait_for(self._choose([seq], [anchor], [logits[-1:]]))
         self.planner.catch_up(seq)
-        if seq.snapshot_at and seq.snapshot_at[0] == seq.num_computed:
-            seq.snapshot()
-        seq.timings.prefill_ms += ms_since(start)
-        seq.timings.ttft_ms = seq.timings.ttft_ms or is_last * ms_since(seq.request.arrival)
-        trace = Trace() if seq.request.trace else None
-        return [(seq, seq.report(tokens, pieces, logprobs, trace=trace))] if is_last else []
+        self.scheduler.end_chunk(seq)
+        chunk.clock()
+        updates = chunk.progress()
+        if chunk.is_last:
+            tokens, pieces = seq.emit(choice)
+            logprobs = self._logprobs(seq, logits, [len(logits) - 1], tokens)
+            trace = Trace() if seq.request.trace else None
+            updates.append(seq.report(tokens, pieces, logprobs, trace=trace))
+        return [(seq, update) for update in updates]
 
     def _choose(
         self, seqs: Sequence[Seq], trees: Sequence[Tree], logits: Sequence[mx.array]
@@ -241,13 +264,24 @@ class Engine:
             return []
         return measure(self.model.backend, logits[mx.array(rows)], tokens, seq.request.logprobs)
 
-    def _guarded(self, work: Callable[[Sequence[Seq]], Updates], seqs: Sequence[Seq]) -> Updates:
+    def _guarded(
+        self, seqs: Sequence[Seq], work: Callable[[], Updates], rider: Chunk | None = None
+    ) -> Updates:
+        lengths = [len(seq.tokens) for seq in seqs]
         try:
-            updates = work(seqs)
+            updates = work()
         except Exception as error:
-            log.exception("A pass failed, which ends %d request(s)", len(seqs))
-            updates = [(seq, seq.fail(error)) for seq in seqs]
-            self.scheduler.prefixes.clear()  # it may have been for want of memory
+            if rider:
+                self.scheduler.restart(rider.seq)
+            if rider and lengths == [len(seq.tokens) for seq in seqs]:
+                log.exception("A shared pass failed, so its requests start again, apart")
+                self._shares_passes, updates = False, []
+                for seq in seqs:
+                    self.scheduler.restart(seq)
+            else:
+                log.exception("A pass failed, which ends %d request(s)", len(seqs))
+                updates = [(seq, seq.fail(error)) for seq in seqs]
+            self.scheduler.parking.shrink(0)  # it may have been for want of memory
             mx.clear_cache()
         for seq in seqs:
             if seq.finish_reason:

@@ -6,8 +6,12 @@ import time
 import mlx.core as mx
 
 from .backends import Backend, load_backend, machine
+from .cache.disk import Disk, root_under
+from .cache.prefixes import PrefixStore
+from .cache.setup import files_stamp, setup_key
 from .errors import LoadError
 from .models import Checkpoint, Model, Segment, catalog, load_model
+from .models.tree_model import TreeModel
 from .options import Options
 from .request import ModelInfo, ms_since
 from .sampling.settings import recommended
@@ -26,6 +30,7 @@ class LoadedModel:
     def __init__(self, name: str, options: Options, backend: Backend | None = None) -> None:
         self.options = options
         self.checkpoint = checkpoint = Checkpoint(name)
+        self._stamp = files_stamp(checkpoint.folder)  # before any weight is read
         if options.quantize:
             checkpoint.quantize(options.quantize)
         if (context := options.context or checkpoint.context) > checkpoint.context:
@@ -43,6 +48,11 @@ class LoadedModel:
             log.warning("Serving %s by plain decoding, because %s", name, target.no_trees)
         choice = "none" if target.no_trees else options.drafter
         drafter, self.drafters = load_drafters(choice, checkpoint, target, backend, memory.require)
+        if options.kv_bits:
+            if not isinstance(target, TreeModel):
+                raise LoadError(f"--kv-bits cannot go with {name}, because {target.no_trees}")
+            target.quantize_caches()
+            self.time_pass(2)  # so that the kernels meet such slots before any request does
         backend.trials.close()
         holders: list[Model | Drafter] = [target, *self.drafters]
         memory.allot(lambda tokens, rows: sum(h.footprint(tokens, rows) for h in holders))
@@ -58,7 +68,7 @@ class LoadedModel:
             recommended(checkpoint.folder, catalog.preset_for(checkpoint.name)),
         )
         self.special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
-        rewinds = all(holder.rewinds for holder in holders)
+        self._rewinds = rewinds = all(holder.rewinds for holder in holders)
         self.boundaries: set[int] = set() if rewinds else self.special | tokenizer.eos_token_ids
 
     def new_planner(self) -> Planner:
@@ -72,6 +82,17 @@ class LoadedModel:
             log.info("Measuring what each size of tree costs on this machine")
             budget = Budget(self.row_counts, self.measure_costs())
         return Planner(drafters, budget, None, chain, file)
+
+    def new_store(self) -> PrefixStore:
+        options, disk = self.options, None
+        if options.disk_cache:
+            info, names = self.info, [d.name for d in self.drafters if not d.is_free]
+            drafter = files_stamp(Checkpoint(info.drafter).folder) if names else None
+            facts = self._stamp, self.checkpoint.bits, options.kv_bits, self.target.no_trees
+            kernels = info.kernels, sorted(info.fallbacks), machine.arithmetic(), machine.versions()
+            key = setup_key([*facts, *kernels, names, drafter])
+            disk = Disk(root_under(options.home), key, info.name, options.disk_cache)
+        return PrefixStore(not self._rewinds, disk)
 
     def measure_costs(self) -> Costs:
         return Costs(measure_costs(self.time_pass, self.backend.traits.timed_rows))
@@ -93,4 +114,5 @@ class LoadedModel:
             "machine": machine.describe(),
             "versions": machine.versions(),
         }
+        setup |= {"caches": "8 bits"} if self.options.kv_bits else {}
         return BudgetFile(self.options.home / "budgets", setup)

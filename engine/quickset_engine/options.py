@@ -26,8 +26,10 @@ class Options:
     context: int | None = None  # None takes the model's own
     max_batch: int = 4
     memory: int | None = None  # bytes; None takes a safe share of the machine's
-    wire: bool = True
+    wire: bool = False
     home: Path = field(default_factory=default_home)
+    disk_cache: int = 0  # bytes, for all models together; 0 is off
+    kv_bits: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in ("rows", self.rows), ("max_batch", self.max_batch):
@@ -35,6 +37,10 @@ class Options:
                 raise LoadError(f"{name} must be between 1 and {MAX_ROWS}, not {value}")
         if self.quantize not in (None, 4, 8):
             raise LoadError(f"quantize must be 4 or 8, not {self.quantize}")
+        if self.kv_bits not in (None, 8):
+            raise LoadError(f"kv_bits must be 8, not {self.kv_bits}")
+        if self.disk_cache < 0:
+            raise LoadError(f"disk_cache must be 0 or more, not {self.disk_cache}")
         if self.kernels not in ("auto", "reference"):
             raise LoadError(f"kernels must be auto or reference, not {self.kernels}")
         if self.memory is not None and self.memory <= 0:

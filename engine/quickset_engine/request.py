@@ -33,6 +33,7 @@ class Request:
     min_tokens: int = 0  # so many come before any end of sequence, stop token or stop string
     stop_tokens: Collection[int] = ()  # more ends of sequence, which `ignore_eos` leaves alone
     thought: ThoughtBudget | None = None
+    progress: bool = False  # prefill is to send an update without tokens after each chunk
 
     def __post_init__(self) -> None:
         if not self.prompt:
@@ -123,6 +124,7 @@ class Update:
     error: Exception | None = None
     trace: Trace | None = None  # on request
     stop: str | None = None  # the stop string that ended the reply
+    prefilled_tokens: int = 0  # of the prompt, in an update that only reports progress
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,12 @@ class Stats:
     mlx_peak: int
     parked: int  # sequences
     preemptions: int  # since the start
+    disk_limit: int = 0  # 0 without a disk cache
+    disk_bytes: int = 0  # of all models
+    disk_written: int = 0  # since the start, as are the others
+    disk_read: int = 0
+    disk_tokens: int = 0  # of prompts, that came from there
+    disk_errors: int = 0  # files that were damaged or could not be written
 
 
 def ms_since(start: float) -> float:

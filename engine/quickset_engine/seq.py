@@ -4,13 +4,15 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import Enum, auto
-from functools import partial
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
-from .cache import Cache, Subscriber
-from .cache.prefixes import Prefix, as_array
+from .cache import Cache, Subscriber, Tensors
+from .cache.blocks import Tokens
+from .cache.interface import nested, unnested
+from .cache.kv import capacity_for
 from .errors import one_line
 from .logprobs import Logprob
 from .request import Request, Timings, Update, ms_since
@@ -19,8 +21,14 @@ from .sampling.output import FinishReason, OutputProcessor
 from .sampling.sampler import Sampler
 from .speculation.prediction import Prediction
 from .trace import Trace
+from .tree import MAX_ROWS
 
 log = logging.getLogger(__name__)
+
+TARGET = "target"
+ROOM = 2 * MAX_ROWS  # slots that are reserved beyond the tokens
+
+States = tuple[Cache, dict[str, Any]]  # the target's, and each drafter's under its name
 
 
 class Status(Enum):
@@ -46,7 +54,7 @@ class Seq:
         self,
         request: Request,
         output: OutputProcessor,
-        cache: Cache,
+        new_cache: Callable[[], Cache],
         vocab: int,
         limits: Sequence[Limit] = (),
     ) -> None:
@@ -57,7 +65,11 @@ class Seq:
         self.finish_reason: FinishReason | None = None  # `finish` alone sets it
         self.pend_path: list[int] = []
         self.ahead: mx.array | None = None
-        self._adopt(cache, {})
+        self._new_cache = new_cache
+        self._new_states: dict[str, Callable[[], Any]] = {}
+        self._reserved = 0
+        self._is_whole = True
+        self._adopt(new_cache(), {})
         self.sampler = Sampler(
             request.sampling, request.choice, request.prompt, request.grammar, limits
         )
@@ -95,27 +107,45 @@ class Seq:
         """Whether prefill has to give logits for every row."""
         return self.request.prompt_logprobs and len(self.tokens) == len(self.request.prompt)
 
+    @property
+    def states(self) -> States:
+        return self.cache, self.drafting
+
+    @property
+    def capacity(self) -> int:
+        """The slots that its caches get, if they are made now."""
+        return capacity_for(len(self.tokens) + ROOM)
+
+    @property
+    def can_be_parked(self) -> bool:
+        """Not without a drafter that reads hidden states, which those who resume would lack too."""
+        return self._is_whole
+
+    def identity(self, length: int) -> Tokens:
+        """All that the state after so many tokens depends on."""
+        return np.array(self.tokens[:length], np.int64)
+
     def commit(self) -> None:
         """Make the pending path history, and forget the other rows of its pass."""
         self.cache.commit(self.pend_path)
         self.pend_path, self.ahead = [], None
+        if len(self.tokens) + MAX_ROWS > self._reserved:
+            self._reserved = len(self.tokens) + ROOM
+            self._each(lambda state: state.reserve(self._reserved))
 
     def flush(self) -> None:
         """Commit, and finish all lazy work on the cache, so that it can be parked or stored."""
         self.commit()
         self.cache.flush()
 
-    def snapshot(self) -> None:
-        """Let other sequences resume from here."""
-        del self.snapshot_at[0]
-        self.cache.snapshot()
-        for name, state in self.drafting.items():
-            try:
-                state.snapshot()
-            except Exception as error:
-                self.drop_drafter(name, error)
+    def slots(self, start: int, end: int) -> Tensors:
+        return self._each(lambda state: state.slots(start, end))
+
+    def snapshot(self) -> Tensors:
+        return self._each(lambda state: state.snapshot())
 
     def add_drafter(self, name: str, new_state: Callable[[], Any]) -> None:
+        self._new_states[name] = new_state
         try:
             self._adopt(self.cache, self.drafting | {name: new_state()})
         except Exception as error:
@@ -125,34 +155,30 @@ class Seq:
         """Go on without a drafter that has failed. The reply gets slower, and stays the same."""
         cause = f"{type(error).__name__}: {one_line(error)}"
         log.warning("A reply goes on without the %s drafter, which failed with %s", name, cause)
-        self.commit()  # the last pass tapped hidden states for the present subscribers
+        self.cache.commit(self.pend_path)  # its pass tapped hidden states for the old subscribers
+        self._is_whole &= not isinstance(self.drafting.get(name), Subscriber)
         self._adopt(self.cache, {other: s for other, s in self.drafting.items() if other != name})
 
-    def as_prefix(self) -> Prefix:
-        return Prefix(as_array(self.tokens[: self.num_computed]), self.cache, self.drafting)
+    def resume(self, length: int, tensors: Tensors) -> None:
+        """Take the first `length` tokens as computed, from their slots and snapshot."""
+        parts = unnested(tensors)
+        names = {id(self.cache): TARGET} | {id(state): n for n, state in self.drafting.items()}
+        self._each(lambda state: state.restore(length, parts[names[id(state)]]))
+        self.cached_tokens = self.cached_tokens if self.reply else length
 
-    def resume(self, prefix: Prefix, length: int) -> None:
-        """Take the first `length` tokens as computed, with the state that `prefix` had there."""
-        # If the prefix has lost a drafter, that starts afresh, unless it needs the hidden states.
-        fresh = {
-            name: state
-            for name, state in self.drafting.items()
-            if name not in prefix.drafting and not isinstance(state, Subscriber)
-        }
-        self._adopt(prefix.cache.fork(length), fresh)
-        for name, state in prefix.drafting.items():
-            self.add_drafter(name, partial(state.fork, length))
-        if not self.reply:
-            self.cached_tokens = length
+    def take_over(self, states: States) -> None:
+        """Go on where a finished sequence stopped."""
+        cache, drafting = states
+        self._adopt(cache, {name: drafting.get(name, own) for name, own in self.drafting.items()})
+        self._reserved = 0
+        self.cached_tokens = self.cached_tokens if self.reply else cache.length
 
     def forget(self) -> None:
         """Give up all state but the tokens, which can be prefilled again."""
-        self.resume(self.as_prefix(), 0)
-
-    def trim(self) -> None:
-        """Give up the cache's room to grow."""
-        self._adopt(self.cache.fork(self.cache.length), self.drafting)
-        self.flush()
+        self._adopt(self._new_cache(), {})
+        self._reserved, self._is_whole, self.snapshot_at = 0, True, []
+        for name, new_state in self._new_states.items() if not self.finish_reason else ():
+            self.add_drafter(name, new_state)
 
     def finish(self, reason: FinishReason, error: Exception | None = None) -> None:
         """An error outweighs the reason that came first. Nothing else does."""
@@ -208,6 +234,16 @@ class Seq:
             trace,
             self.output.stop,
         )
+
+    def _each(self, work: Callable[[Any], Tensors | None]) -> Tensors:
+        """The tensors that `work` gets from each state. A drafter's failure only drops it."""
+        parts = {TARGET: work(self.cache) or {}}
+        for name, state in self.drafting.items():
+            try:
+                parts[name] = work(state) or {}
+            except Exception as error:
+                self.drop_drafter(name, error)
+        return nested(parts.items())
 
     def _adopt(self, cache: Cache, drafting: dict[str, Any]) -> None:
         self.cache = cache

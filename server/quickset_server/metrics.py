@@ -81,14 +81,22 @@ class Metrics(Collector):
             ("kv_cache_usage_perc", "Share of the memory for caches in use, 0 to 1", usage),
             ("memory_limit_bytes", "The value of --memory", stats.memory_limit),
             ("kernel_fallbacks", "Backend whose kernel failed", len(self._info.fallbacks)),
+            ("disk_cache_bytes", "In the disk cache, of all models", stats.disk_bytes),
+            ("disk_cache_limit_bytes", "The value of --disk-cache", stats.disk_limit),
         ):
             yield GaugeMetricFamily(f"quickset_{name}", text, value)
         memory = GaugeMetricFamily("quickset_memory_bytes", "Memory by kind", labels=["kind"])
         for kind in MEMORY_KINDS:
             memory.add_metric([kind], getattr(stats, kind))
         yield memory
-        text = "Running requests sent back to the queue for want of memory"
-        yield CounterMetricFamily("quickset_num_preemptions", text, stats.preemptions)
+        for name, text, value in (
+            ("num_preemptions", "Running requests sent back to the queue", stats.preemptions),
+            ("disk_cache_hit_tokens", "Prompt tokens that came from disk", stats.disk_tokens),
+            ("disk_cache_read_bytes", "Read from the disk cache", stats.disk_read),
+            ("disk_cache_written_bytes", "Written to the disk cache", stats.disk_written),
+            ("disk_cache_errors", "Files that were damaged or not written", stats.disk_errors),
+        ):
+            yield CounterMetricFamily(f"quickset_{name}", text, value)
 
     def _histogram(self, name: str, text: str, buckets: Sequence[float] = SECONDS) -> Histogram:
         return Histogram(name, text, namespace="quickset", registry=self.registry, buckets=buckets)

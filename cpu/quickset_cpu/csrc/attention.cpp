@@ -46,6 +46,29 @@ const T* padded(const T* from, int slots, int dim, int width) {
   return buffer.data();
 }
 
+// 8-bit slots become floats on the way.
+const float* padded(const int8_t* from, int slots, int dim, int width) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  static thread_local std::vector<float> buffer;
+  float* to = scratch(buffer, kPanel * width);
+  if (slots < kPanel || dim < width) std::fill_n(to, kPanel * width, 0.0f);
+  for (int s = 0; s < slots; ++s, from += packed_width(dim)) {
+    const auto scale = [&](int d) { return read<float>(from + dim + d / kSlotGroup * 4); };
+    int d = 0;
+    for (; d + kLanes <= dim; d += kLanes) {
+      const Ints whole = __builtin_convertvector(read<Bytes>(from + d), Ints);
+      store(to + s * width + d, __builtin_convertvector(whole, Vec) * scale(d));
+    }
+    for (; d < dim; ++d) to[s * width + d] = from[d] * scale(d);
+  }
+  return to;
+}
+
+template <class T>
+constexpr int slot_width(int dim) {
+  return std::is_same_v<T, int8_t> ? packed_width(dim) : dim;
+}
+
 // [kPanel][width] to floats [width][kPanel]. Two bf16 make the journey as one word.
 template <class T>
 void transpose_panel(const T* from, int width, float* to) {
@@ -85,6 +108,9 @@ struct Operand {
   int stride, depth;
   const Stored* ahead;
 };
+
+template <class W, class Stored>
+Operand(const W*, int, int, const Stored*) -> Operand<W, Stored>;
 
 template <int Rows, class W, class Stored>
 __attribute__((noinline)) void add_tile(Matrix sums, Matrix x, Operand<W, Stored> o,
@@ -141,6 +167,7 @@ void attend(const Attention& a, int trunk, int kv_head, int first, int count, Bu
   const auto node = [&](int q) { return a.nodes - a.rows + row(q); };
   const int begin = a.window ? std::max(0, a.past + 1 - a.window) : 0;
   const int end = a.past + node(count - 1) + 1;
+  const int key_stride = slot_width<T>(a.key_dim), value_stride = slot_width<T>(a.value_dim);
 
   static thread_local std::vector<float> buffers[4];
   const auto matrix = [](int buffer, int rows, size_t stride) {
@@ -159,10 +186,10 @@ void attend(const Attention& a, int trunk, int kv_head, int first, int count, Bu
   std::fill(scores[0], scores[count], 0.0f);
   for (int slot = begin; slot < end; slot += kPanel) {
     const int slots = std::min(kPanel, end - slot);
-    const T* panel = keys + size_t(slot) * a.key_dim;
+    const T* panel = keys + size_t(slot) * key_stride;
     transpose_panel(padded(panel, slots, a.key_dim, key_width), key_width, turned);
     add_product(scores.from_column(slot - begin), scaled,
-                Operand<float, T>{turned, kPanel, a.key_dim, panel + kAhead * a.key_dim}, count);
+                Operand<float, T>{turned, kPanel, a.key_dim, panel + kAhead * key_stride}, count);
   }
 
   float totals[kQueriesPerTask];
@@ -176,12 +203,12 @@ void attend(const Attention& a, int trunk, int kv_head, int first, int count, Bu
   std::fill(sums[0], sums[count], 0.0f);
   for (int slot = begin; slot < end; slot += kPanel) {
     const int slots = std::min(kPanel, end - slot);
-    const T* panel = values + size_t(slot) * a.value_dim;
-    const T* ahead = panel + kAhead * a.value_dim;
-    panel = padded(panel, slots, a.value_dim, value_width);
+    const T* panel = values + size_t(slot) * value_stride;
+    const T* ahead = panel + kAhead * value_stride;
+    const auto* dense = padded(panel, slots, a.value_dim, value_width);
     for (int d = 0; d < value_width; d += kPanel)
       add_product(sums.from_column(d), scores.from_column(slot - begin),
-                  Operand<T, T>{panel + d, value_width, slots, ahead + d * kPanel}, count);
+                  Operand{dense + d, value_width, slots, ahead + d * kPanel}, count);
   }
   for (int q = 0; q < count; ++q) {
     for (int d = 0; d < a.value_dim; ++d) sums[q][d] /= totals[q];
@@ -200,14 +227,31 @@ void attention(const Attention& a, Buffer queries, Buffer keys, Buffer values, B
   const int for_all_threads = std::min(per_head, ceil_div(thread_count(), a.kv_heads));
   const int parts = std::max(ceil_div(per_head, kQueriesPerTask), for_all_threads);
   const size_t work = size_t(a.rows) * a.heads * (a.past + a.nodes) * a.key_dim;
-  with_type(keys.dtype, [&]<class T>(T) {
+  const auto run = [&]<class T>(T) {
     parallel_for(a.kv_heads * parts, work, [&](int task) {
       const int kv_head = task / parts, part = task % parts;
       const int first = part * per_head / parts, count = (part + 1) * per_head / parts - first;
       const size_t slot = size_t(kv_head) * a.capacity;
-      attend(a, trunk, kv_head, first, count, queries, keys.as<T>() + slot * a.key_dim,
-             values.as<T>() + slot * a.value_dim, sinks, out);
+      attend(a, trunk, kv_head, first, count, queries,
+             keys.as<T>() + slot * slot_width<T>(a.key_dim),
+             values.as<T>() + slot * slot_width<T>(a.value_dim), sinks, out);
     });
+  };
+  keys.dtype == Dtype::i8 ? run(int8_t{}) : with_type(keys.dtype, run);
+}
+
+void pack_slots(Buffer x, int slots, int dim, Buffer out) {
+  parallel_for(slots, size_t(slots) * dim * 4, [&](int slot) {
+    int8_t* to = out.as<int8_t>() + size_t(slot) * packed_width(dim);
+    for (int first = 0; first < dim; first += kSlotGroup) {
+      const int count = std::min(kSlotGroup, dim - first);
+      float group[kSlotGroup], peak = 1e-30f;
+      read_floats(x, size_t(slot) * dim + first, count, group);
+      for (int i = 0; i < count; ++i) peak = std::max(peak, std::abs(group[i]));
+      const float scale = peak / 127;
+      for (int i = 0; i < count; ++i) to[first + i] = int8_t(std::nearbyint(group[i] / scale));
+      std::memcpy(to + dim + first / kSlotGroup * 4, &scale, 4);
+    }
   });
 }
 

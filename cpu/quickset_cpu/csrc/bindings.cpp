@@ -10,10 +10,12 @@ array attention_op(const array& queries, const array& keys, const array& values,
   require(queries.ndim() == 4 && keys.ndim() == 4 && queries.shape(0) == 1 && keys.shape(0) == 1 &&
               values.shape() == with_width(keys.shape(), values.shape(-1)),
           "attention: expected arrays of shape [1, heads, rows, dim]");
+  const bool is_packed = keys.dtype() == mx::int8 && values.dtype() == mx::int8;
+  const auto dim = [&](const array& a) { return is_packed ? packed_dim(a.shape(3)) : a.shape(3); };
   const Attention shape{.heads = queries.shape(1),
                         .kv_heads = keys.shape(1),
-                        .key_dim = keys.shape(3),
-                        .value_dim = values.shape(3),
+                        .key_dim = dim(keys),
+                        .value_dim = dim(values),
                         .rows = queries.shape(2),
                         .capacity = keys.shape(2),
                         .past = past,
@@ -27,7 +29,7 @@ array attention_op(const array& queries, const array& keys, const array& values,
           "attention: the tree does not fit the cache");
   require(!sinks || sinks->size() == size_t(shape.heads), "attention: one sink per head");
   require(!reach || reach->size() == size_t(shape.rows), "attention: one reach per row");
-  const mx::Dtype stored = common_type(keys, values);
+  const mx::Dtype stored = is_packed ? mx::int8 : common_type(keys, values);
   const mx::Dtype dtype = mx::promote_types(floats(queries).dtype(), stored);
   std::vector<array> inputs{queries, mx::astype(keys, stored), mx::astype(values, stored),
                             mx::astype(parents, mx::int32)};
@@ -41,6 +43,12 @@ array attention_op(const array& queries, const array& keys, const array& values,
                   a.reach = has_reach ? in[4].as<int32_t>() : nullptr;
                   attention(a, in[0], in[1], in[2], optional_input(in, 4 + has_reach), out[0]);
                 });
+}
+
+array pack_slots_op(const array& x) {
+  const int slots = rows_of(x), dim = x.shape(-1);
+  return launch("pack_slots", with_width(x.shape(), packed_width(dim)), mx::int8, {floats(x)},
+                [=](auto& in, auto& out) { pack_slots(in[0], slots, dim, out[0]); });
 }
 
 array rope_op(const array& x, const array& positions, int dims, bool interleaved,
@@ -186,6 +194,7 @@ NB_MODULE(quickset_native, m) {
   bind_matrices(m);
   m.def("attention", attention_op, "queries"_a, "keys"_a, "values"_a, "parents"_a, "past"_a,
         "scale"_a, "window"_a, "sinks"_a.none(), "softcap"_a = 0.0f, "reach"_a = nanobind::none());
+  m.def("pack_slots", pack_slots_op);
   m.def("rope", rope_op, "x"_a, "positions"_a, "dims"_a, "traditional"_a, "base"_a.none(),
         "scale"_a, "freqs"_a.none());
   m.def("rms_norm", rms_norm_op, "x"_a, "weight"_a.none(), "eps"_a);

@@ -12,7 +12,7 @@
 
 namespace quickset {
 
-enum class Dtype { bf16, f16, f32 };
+enum class Dtype { bf16, f16, f32, i8 };
 
 struct Buffer {
   void* data = nullptr;  // null for an optional argument that was left out
@@ -57,6 +57,15 @@ struct DenseBlock {
 void project_heads(const DenseBlock& block, std::span<Projection> qkv, const Buffer* out);
 void feed_forward(const DenseBlock& block, Buffer attended, std::span<Projection> mix_gate_up_down,
                   Buffer out);
+
+// An 8-bit slot of keys or values: `dim` signed bytes, and then a float scale for each 64.
+constexpr int kSlotGroup = 64;
+constexpr int packed_width(int dim) { return dim + 4 * ((dim + kSlotGroup - 1) / kSlotGroup); }
+constexpr int packed_dim(int width) {
+  return width - 4 * ((width + kSlotGroup + 3) / (kSlotGroup + 4));
+}
+
+void pack_slots(Buffer x, int slots, int dim, Buffer out);
 
 struct Attention {
   int heads, kv_heads, key_dim, value_dim;

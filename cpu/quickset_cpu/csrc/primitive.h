@@ -19,6 +19,7 @@ using Buffers = std::vector<Buffer>;
 using Body = std::function<void(const Buffers& in, const Buffers& out)>;
 
 inline Dtype dtype_of(mx::Dtype dtype) {
+  if (dtype == mx::int8) return Dtype::i8;
   return dtype == mx::bfloat16 ? Dtype::bf16 : dtype == mx::float16 ? Dtype::f16 : Dtype::f32;
 }
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 import mlx.core as mx
 
 from ..tree import MAX_ROWS
-from . import reference, sampling
+from . import packed, reference, sampling
 from .trials import Trials
 
 
@@ -57,6 +57,7 @@ class Backend:
 
     matrix: Callable[..., reference.Matrix] = reference.Matrix
     attention: Callable[..., mx.array] = reference.attention
+    pack_slots: Callable[..., mx.array] = packed.pack_slots
     rope: Callable[..., mx.array] = reference.rope
     rms_norm: Callable[..., mx.array] = reference.rms_norm
     swiglu: Callable[..., mx.array] = reference.swiglu

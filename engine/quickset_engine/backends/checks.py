@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..tree import Tree
+from . import packed
 from .layout import Layout
 from .reference import Matrix
 
@@ -87,6 +88,10 @@ def _cases(name: str, dtype: mx.Dtype, matrix: Op) -> Iterator[Case]:
             yield call(normal(1, 4, 4, 24), *cache, Layout(TREE, 3), 9, 0.2, 3, normal(4))
             reach = mx.array([5, 1, 2, 4])
             yield call(normal(1, 4, 4, 24), *cache, Layout(TREE, 3), 9, 0.2, 5, None, 0.7, reach)
+            slots = [packed.pack_slots(normal(1, 2, 80, dim)) for dim in (96, 24)]
+            yield call(normal(1, 4, 7, 96), *slots, Layout(TREE), 70, 0.1, 40, normal(4))
+        case "pack_slots":
+            yield call(normal(1, 2, 5, 96))
         case "rope":
             positions = mx.array([5, 6, 6, 90])
             yield call(normal(1, 3, 4, 24), positions, 24, False, 1e4, 1.0, None)

@@ -1,5 +1,6 @@
 """What the engine needs to know about the hardware that it runs on."""
 
+import hashlib
 import os
 import platform
 from contextlib import suppress
@@ -8,6 +9,8 @@ from pathlib import Path
 
 import mlx.core as mx
 
+import quickset_cpu
+import quickset_metal
 from quickset_cpu.cores import usable_cores
 
 
@@ -27,6 +30,22 @@ def describe() -> str:
 
 def versions() -> str:
     return ", ".join(f"{name} {version(name)}" for name in ("quickset", "mlx", "mlx-lm"))
+
+
+def arithmetic() -> str:
+    """A digest of the sources that compute a pass. They change more often than the version does."""
+    here = Path(__file__).parent
+    folders = (
+        here,
+        here.with_name("models"),
+        *map(Path, (*quickset_cpu.__path__, *quickset_metal.__path__)),
+    )
+    digest = hashlib.sha256()
+    for folder in folders:
+        for path in sorted(folder.rglob("*")):
+            if path.suffix in (".py", ".cpp", ".h", ".metal"):
+                digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def safe_memory() -> int:

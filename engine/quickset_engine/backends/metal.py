@@ -11,6 +11,7 @@ import mlx.core as mx
 
 import quickset_metal
 
+from . import packed
 from .backend import GPU, Backend
 from .checks import TOLERANCES, Op
 from .prefill import FUSED_DIMS, Prefill, fused_attention
@@ -42,7 +43,13 @@ def metal_backend(home: Path | None = None) -> Backend:
         for name, match in MATCHERS.items()
     }
     prefill = _Chooser("prefill", Prefill.match, fused_attention, plain.attention, plain, None)
-    ops["attention"].otherwise = prefill
+
+    def otherwise(queries: mx.array, keys: mx.array, *rest: Any) -> Any:
+        if packed.is_packed(keys):
+            return packed.unpacking(prefill, queries, keys, *rest)
+        return prefill(queries, keys, *rest)
+
+    ops["attention"].otherwise = otherwise
     for dtype in TOLERANCES:
         plain.trials.last_calls.append(partial(ops["perturb"].trial, Perturb(dtype)))
         plain.trials.last_calls.append(partial(ops["top"].trial, Top(dtype)))

@@ -7,6 +7,7 @@ from functools import partial
 import mlx.core as mx
 from mlx_lm.models import activations
 
+from . import packed
 from .layout import Layout
 
 rms_norm = mx.fast.rms_norm
@@ -76,7 +77,11 @@ def attention(
     Keys and values are whole buffers [1, kv_heads, capacity, dim]: `past` slots of history, then
     one slot per node of the tree. A row sees at most `window` positions, its own included.
     `reach` [rows] narrows that for each row. `softcap` bounds the scores, by a tanh.
+    The buffers may hold `packed` slots.
     """
+    if packed.is_packed(keys):
+        rest = layout, past, scale, window, sinks, softcap, reach
+        return packed.unpacking(attention, queries, keys, values, *rest)
     first = max(0, past + 1 - window) if window else 0
     keys, values = (buffer[:, :, first : past + layout.nodes] for buffer in (keys, values))
     own = None if reach is None else layout.within(past - first, reach[:, None])

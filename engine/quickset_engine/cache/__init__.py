@@ -1,5 +1,5 @@
 """What a model keeps of a sequence, while it runs and after it has finished."""
 
-from .interface import Cache, Resumable, Subscriber
+from .interface import Cache, Resumable, Subscriber, Tensors
 
-__all__ = ["Cache", "Resumable", "Subscriber"]
+__all__ = ["Cache", "Resumable", "Subscriber", "Tensors"]

@@ -1,29 +1,51 @@
 """What the engine asks of the state that a model or drafter keeps for one sequence."""
 
-from collections.abc import Sequence
-from typing import Protocol, Self, runtime_checkable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Protocol, TypeVar, runtime_checkable
 
 import mlx.core as mx
+
+Tensors = dict[str, mx.array]
 
 
 class Resumable(Protocol):
     """What a model or drafter keeps for one sequence, and can pass on to another that begins alike.
 
-    Keys and values can be cut back to any length. A recurrent state or a sliding window cannot, so
-    it can only go back to a snapshot.
+    It comes in two parts. Full attention has a slot for each token, so it can be cut anywhere. A
+    recurrent state or a sliding window cannot, and is kept whole, in a snapshot.
     """
 
-    @property
-    def nbytes(self) -> int: ...
+    def slots(self, start: int, end: int) -> Tensors:
+        """The slots of those tokens, each [1, heads, slots, dim]."""
 
-    def snapshot(self) -> None:
-        """Make the present length one that `fork` can return to."""
+    def snapshot(self) -> Tensors:
+        """All the rest, at the present length. Later passes leave these arrays as they are."""
 
-    def resumable(self, limit: int) -> int:
-        """The greatest length up to `limit` that `fork` takes. 0 always is one."""
+    def restore(self, length: int, tensors: Tensors) -> None:
+        """Make a new state that of `length` tokens, from their slots and any snapshot there.
 
-    def fork(self, length: int) -> Self:
-        """The state after the first `length` tokens. Neither copy is affected by the other."""
+        More slots may follow those, as room to grow.
+        """
+
+    def reserve(self, tokens: int) -> None:
+        """Make room for so many tokens now, a layer at a time, and not all at once in a pass."""
+
+
+class Rebuilt:
+    """A state that is quick to make again from the tokens, and so passes nothing on."""
+
+    def slots(self, start: int, end: int) -> Tensors:
+        return {}
+
+    def snapshot(self) -> Tensors:
+        return {}
+
+    def restore(self, length: int, tensors: Tensors) -> None:
+        pass
+
+    def reserve(self, tokens: int) -> None:
+        pass
 
 
 @runtime_checkable
@@ -42,10 +64,26 @@ class Cache(Resumable, Protocol):
     """A sequence's history, and after it the rows of a tree that await their verdict."""
 
     length: int  # tokens of history
-    subscribers: Sequence[Subscriber]  # a fork has none
+    subscribers: Sequence[Subscriber]
 
     def commit(self, path: Sequence[int]) -> None:
         """Append these rows, a path from the root, to the history, and drop all others."""
 
     def flush(self) -> None:
         """Fold in what is pending, and evaluate whatever is still lazy."""
+
+
+Part = TypeVar("Part", int, str)
+
+
+def nested(parts: Iterable[tuple[Part, Tensors]]) -> Tensors:
+    """Several parts' tensors as one set, each under its part's name."""
+    return {f"{part}/{name}": array for part, tensors in parts for name, array in tensors.items()}
+
+
+def unnested(tensors: Tensors) -> defaultdict[str, Tensors]:
+    parts: defaultdict[str, Tensors] = defaultdict(dict)
+    for path, array in tensors.items():
+        part, _, name = path.partition("/")
+        parts[part][name] = array
+    return parts

@@ -1,10 +1,14 @@
 """One attention layer's keys and values for one sequence."""
 
 import copy
+from collections.abc import Callable
 
 import mlx.core as mx
 
 from .accepted import Accepted
+from .interface import Tensors
+
+NAMES = "keys", "values"
 
 
 def capacity_for(slots: int) -> int:
@@ -22,11 +26,14 @@ class KeyValues:
     rest stay in order, unlike in a ring, so that the window can go by position.
     """
 
-    def __init__(self, window: int | None = None) -> None:
+    def __init__(
+        self, window: int | None = None, pack: Callable[[mx.array], mx.array] | None = None
+    ) -> None:
         self.window = window
+        self.pack = pack  # to 8 bits. A row is read back from its slot, so it is the same in a tree
         self.buffers: list[mx.array] = []
         self.past = 0
-        self._dropped = 0
+        self._reserved = 0  # slots, for when the first write shows their shape
         # The tree's rows once more. Gathering them from the buffers would make MLX copy those.
         self._rows: list[tuple[mx.array, ...]] = []
 
@@ -41,13 +48,13 @@ class KeyValues:
     def write(self, start: int, *rows: mx.array) -> None:
         """Store the tree's rows from `start` on: an array for each buffer."""
         nodes = start + rows[0].shape[2]
+        rows = tuple(map(self.pack, rows)) if self.pack else rows
         if not self.buffers:
             self.buffers = [array[:, :, :0] for array in rows]
         if self.past + nodes > self.buffers[0].shape[2]:
             self._keep_visible(start)
-            spare = capacity_for(self.past + nodes) - self.past - start
-            padding = [(0, 0), (0, 0), (0, spare), (0, 0)]
-            self.buffers = [mx.pad(buffer, padding) for buffer in self.buffers]
+            spare = capacity_for(max(self.past + nodes, self._reserved)) - self.past - start
+            self.buffers = [_padded(buffer, spare) for buffer in self.buffers]
         for buffer, array in zip(self.buffers, rows, strict=True):
             buffer[:, :, self.past + start : self.past + nodes] = array
         self._rows.append(rows)
@@ -65,32 +72,40 @@ class KeyValues:
         pass
 
     def emptied(self) -> "KeyValues":
-        return KeyValues(self.window)
+        return KeyValues(self.window, self.pack)
 
-    def can_rewind(self, tokens: int) -> bool:
-        return not self._dropped or self.past - tokens >= (self.window or 0) - 1
+    def reserve(self, slots: int) -> None:
+        """A window makes its own room, by dropping slots."""
+        self._reserved = 0 if self.window else slots
+        for index in range(len(self.buffers)):
+            if (size := self.buffers[index].shape[2]) < self._reserved:
+                self.buffers[index] = _padded(self.buffers[index], capacity_for(slots) - size)
+                mx.eval(self.buffers[index])
 
-    def fork(self, rewind: int = 0) -> "KeyValues":
-        """Shares the buffers if they are nearly full, and otherwise copies the part in use.
+    def slots(self, start: int, end: int) -> Tensors:
+        return {} if self.window else self._between(start, end)
 
-        A write copies shared buffers too, unless the other side is gone by then.
-        """
-        twin = copy.copy(self)
-        twin.past -= rewind
-        twin._rows = []
-        twin.buffers = [copy.copy(buffer) for buffer in self.buffers]
-        if self.buffers and (self.window or self.buffers[0].shape[2] > 1.2 * twin.past):
-            twin._keep_visible(0)
-            twin.buffers = [mx.contiguous(buffer) for buffer in twin.buffers]
-        return twin
+    def snapshot(self) -> Tensors:
+        return self._between(max(0, self.past - self.window + 1), self.past) if self.window else {}
+
+    def restore(self, length: int, tensors: Tensors) -> None:
+        # A write replaces what an array object holds, so the store must not have the same object.
+        self.buffers = [copy.copy(tensors[name]) for name in NAMES if name in tensors]
+        self.past = self.buffers[0].shape[2] if self.window else length
 
     def footprint(self, tokens: int, rows: int) -> int:
         """Bytes for so much history, during a pass of so many rows."""
         slot = sum(buffer.nbytes // buffer.shape[2] for buffer in self.buffers)
         return slot * (capacity_for(min(tokens, self.window or tokens) + rows) + rows)
 
+    def _between(self, start: int, end: int) -> Tensors:
+        return {n: buffer[:, :, start:end] for n, buffer in zip(NAMES, self.buffers, strict=False)}
+
     def _keep_visible(self, rows: int) -> None:
         drop = max(0, self.past - self.window + 1) if self.window else 0
         self.buffers = [buffer[:, :, drop : self.past + rows] for buffer in self.buffers]
         self.past -= drop
-        self._dropped += drop
+
+
+def _padded(buffer: mx.array, slots: int) -> mx.array:
+    return mx.pad(buffer, [(0, 0), (0, 0), (0, slots), (0, 0)])

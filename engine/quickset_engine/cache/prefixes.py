@@ -1,97 +1,182 @@
-"""Finished sequences, parked so that a request which begins like one need not be read again."""
+"""Sequences that were parked, so that a request which begins like one needs no prefill for that."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+import mlx.core as mx
 
-from .interface import Cache, Resumable
+from .blocks import BLOCK_TOKENS, Block, Entry, Snapshot, Tokens, shared_length, snapshot_keys
+from .disk import Disk
+from .interface import Tensors
+from .tiers import Tiers
 
-MAX_PARKED = 32
-
-Tokens = NDArray[np.int32]
-
-
-def as_array(tokens: Sequence[int]) -> Tokens:
-    return np.array(tokens, np.int32)
+MIN_DURABLE = 256  # tokens; a shorter prefix is quicker to compute than worth a file
+LONG_TURN = 512  # new tokens, beside whose blocks a few more snapshots on disk are little
+RECENT_SNAPSHOTS = 4
 
 
-@dataclass(eq=False)
-class Prefix:
-    """Tokens, and all that the target and the drafters have made of them."""
-
-    tokens: Tokens
-    cache: Cache
-    drafting: Mapping[str, Resumable]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(state.nbytes for state in (self.cache, *self.drafting.values()))
-
-    def shared_with(self, tokens: Tokens) -> int:
-        size = min(len(tokens), len(self.tokens))
-        differs = tokens[:size] != self.tokens[:size]
-        return int(differs.argmax()) if differs.any() else size
-
-    def resumable(self, length: int) -> int:
-        """The greatest length up to this one to which the target and every drafter can return."""
-        states = self.cache, *self.drafting.values()
-        while (agreed := min(state.resumable(length) for state in states)) < length:
-            length = agreed
-        return length
+class Step(NamedTuple):
+    block: Block
+    end: int  # how far the block agrees with the tokens that were looked up
 
 
 @dataclass(frozen=True)
 class Hit:
-    prefix: Prefix | None = None
     length: int = 0  # that can be resumed
-    shared: int = 0  # with any prefix, resumable or not
+    shared: int = 0  # with any stored sequence, resumable or not
+    path: Sequence[Step] = field(default_factory=list)
+    snapshot: Snapshot | None = None
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [*(step.block for step in self.path), *filter(None, [self.snapshot])]
 
 
 class PrefixStore:
-    def __init__(self) -> None:
-        self._parked: dict[Prefix, int] = {}  # with their sizes, the least recently used first
+    """Running caches are contiguous. Parked ones are a tree of blocks, with snapshots along it."""
+
+    def __init__(self, needs_snapshots: bool, disk: Disk | None = None) -> None:
+        self.tiers = Tiers(disk)
+        self.disk_tokens = 0  # resumed from there, since the start
+        self._needs_snapshots = needs_snapshots
+        self._ends: set[Block] = set()
+        self._windows: set[Snapshot] = set()
 
     def __len__(self) -> int:
-        return len(self._parked)
+        """The sequences that are in memory to their end."""
+        return len(self._ends)
 
     @property
     def nbytes(self) -> int:
-        return sum(self._parked.values())
+        return self.tiers.nbytes
 
-    def park(self, prefix: Prefix) -> None:
-        for other in list(self._parked):
-            if self._covers(prefix, other):
-                del self._parked[other]
-        self._parked[prefix] = prefix.nbytes
-        if len(self._parked) > MAX_PARKED:
-            self.evict()
+    def find(self, tokens: Tokens) -> Hit:
+        path = self._walk(tokens)
+        shared = length = path[-1].end if path else 0
+        snapshots = self._snapshots(tokens, shared)
+        if self._needs_snapshots:
+            length = snapshots[-1].length if snapshots else 0
+        path = [Step(block, min(end, length)) for block, end in path if block.start < length]
+        return Hit(length, shared, path, next((s for s in snapshots if s.length == length), None))
 
-    def find(self, tokens: Tokens, running: Iterable[Prefix] = ()) -> Hit:
-        """The best place to resume from. The last token is always read again, for its logits."""
-        best, most_shared = Hit(), 0
-        for prefix in (*self._parked, *running):
-            shared = prefix.shared_with(tokens[:-1])
-            most_shared = max(most_shared, shared)
-            if shared > best.length and (length := prefix.resumable(shared)) > best.length:
-                best = Hit(prefix, length)
-        return Hit(best.prefix, best.length, most_shared)
+    def fetch(self, hit: Hit, room: int) -> bool:
+        """Bring a hit into memory, within `room` bytes for the whole store. Else look again."""
+        missing = [entry for entry in hit.entries if entry.tensors is None]
+        self.tiers.touch(hit.entries)
+        self.shrink(room - sum(entry.file_bytes for entry in missing), spare=hit.entries)
+        if not all(map(self.tiers.fetch, missing)):
+            return False
+        self.disk_tokens += sum(end - block.start for block, end in hit.path if block in missing)
+        self.use(hit)
+        return True
 
-    def used(self, prefix: Prefix, length: int) -> None:
-        """A sequence that continues a prefix to its end takes it over, which saves a copy."""
-        size = self._parked.pop(prefix, None)
-        if size is not None and length < len(prefix.tokens):
-            self._parked[prefix] = size
+    def use(self, hit: Hit) -> None:
+        self.tiers.touch(hit.entries)
+        if hit.snapshot:
+            hit.snapshot.uses += 1
+            self._windows |= set() if self._needs_snapshots else {hit.snapshot}
+
+    def assemble(self, hit: Hit, capacity: int) -> Tensors:
+        """A fetched hit's tensors, with slots for `capacity` tokens.
+
+        They are lazy, so blocks that are evicted next are freed a layer at a time.
+        """
+        tensors = dict(hit.snapshot.tensors or {}) if hit.snapshot else {}
+        blocks = [(block.tensors or {}, block.end - end) for block, end in hit.path]
+        for name, first in blocks[0][0].items():
+            if all(name in stored for stored, _ in blocks):  # a failed drafter leaves none
+                parts = [s[name][:, :, :-cut] if cut else s[name] for s, cut in blocks]
+                room = (*first.shape[:2], capacity - hit.length, first.shape[3])
+                tensors[name] = mx.concatenate([*parts, mx.zeros(room, first.dtype)], axis=2)
+        return tensors
+
+    def add_snapshot(
+        self, tokens: Tokens, take: Callable[[], Tensors], ends_reply: bool = False
+    ) -> None:
+        (key,) = snapshot_keys(tokens, [len(tokens)])
+        if key not in self.tiers.entries and (tensors := take()):
+            mx.eval(tensors := {name: mx.contiguous(array) for name, array in tensors.items()})
+            entry = Snapshot(key=key, tensors=tensors, length=len(tokens), ends_reply=ends_reply)
+            self.tiers.add(entry)
+
+    def add_blocks(self, tokens: Tokens, slots: Callable[[int, int], Tensors]) -> list[Tensors]:
+        """Cut the slots that are not stored yet.
+
+        Returns them lazy, so that a caller who drops the states first frees a layer at a time.
+        """
+        path, cut = self._walk(tokens), []
+        blocks, start = [step.block for step in path], path[-1].end if path else 0
+        self._ends.difference_update(block for block, end in path if end == block.end < len(tokens))
+        while start < len(tokens):
+            end = min(len(tokens), start + BLOCK_TOKENS - start % BLOCK_TOKENS)
+            cut.append({name: mx.contiguous(array) for name, array in slots(start, end).items()})
+            parent, run = blocks[-1].key if blocks else "", tokens[start:end].copy()
+            blocks.append(Block(parent=parent, start=start, tokens=run, tensors=cut[-1]))
+            self.tiers.add(blocks[-1])
+            start = end
+        self._ends.update(blocks[-1:] if cut else ())
+        self.tiers.touch(blocks)
+        return cut
+
+    def end_turn(self, tokens: Tokens, resumed_at: int) -> None:
+        """Choose which of a parked sequence's snapshots stay in memory, and what goes to disk."""
+        snapshots = self._snapshots(tokens, len(tokens))
+        blocks = [step.block for step in self._walk(tokens)]
+        if len(tokens) >= MIN_DURABLE:
+            self.tiers.persist([*blocks, *_worth_writing(snapshots, resumed_at)])
+        if self._needs_snapshots:  # the first usually ends a system prompt
+            kept = [*snapshots[:1], *snapshots[-RECENT_SNAPSHOTS:]]
+            for snapshot in snapshots:
+                if snapshot not in kept and snapshot.uses < 2:
+                    self.tiers.evict(snapshot)
+        else:  # a draft model's window is quick to read or compute, so memory holds only the last
+            kept = snapshots[-1:]
+            for snapshot in self._windows.difference(kept):
+                self.tiers.drop(snapshot)
+            self._windows = set(kept)
+        self.tiers.touch([*blocks, *reversed(kept)])
+
+    def shrink(self, nbytes: int, spare: Sequence[Entry] = ()) -> None:
+        """Evict the least recently used, down to so many bytes or to entries that are spared."""
+        while self.tiers.resident and self.nbytes > nbytes:
+            if (oldest := next(iter(self.tiers.resident))) in spare:
+                return
+            self.tiers.evict(oldest)
+            self._ends -= {oldest}
 
     def clear(self) -> None:
-        self._parked.clear()
+        """Free the memory. What is on disk stays."""
+        self.shrink(0)
 
-    def evict(self) -> None:
-        del self._parked[next(iter(self._parked))]
+    def _walk(self, tokens: Tokens) -> list[Step]:
+        """The longest run of stored blocks. Two servers can have stored rivals for one place."""
+        best: list[Step] = []
+        paths: list[list[Step]] = [[]]
+        while paths:
+            path = paths.pop()
+            parent, end = (path[-1].block.key, path[-1].end) if path else ("", 0)
+            best = path if end > (best[-1].end if best else 0) else best
+            if end < len(tokens):
+                for block in self.tiers.children.get((parent, end, int(tokens[end])), ()):
+                    step = Step(block, end + shared_length(block.tokens, tokens[end:]))
+                    paths.append([*path, step])
+        return best
 
-    @staticmethod
-    def _covers(new: Prefix, old: Prefix) -> bool:
-        length = len(old.tokens)
-        repeats = new.shared_with(old.tokens) == length
-        return repeats and new.resumable(length) == length
+    def _snapshots(self, tokens: Tokens, limit: int) -> list[Snapshot]:
+        lengths = sorted(length for length in self.tiers.snapshots if 0 < length <= limit)
+        found = map(self.tiers.entries.get, snapshot_keys(tokens, lengths))
+        return [entry for entry in found if isinstance(entry, Snapshot)]
+
+
+def _worth_writing(snapshots: Sequence[Snapshot], resumed_at: int) -> Sequence[Snapshot]:
+    """A snapshot can outweigh a short turn's blocks, so such a turn writes one.
+
+    That is of the kind that it resumed from: the end of the reply if the template repeats replies
+    as they were written, and else the last boundary before it.
+    """
+    new = [snapshot for snapshot in snapshots if snapshot.length > resumed_at]
+    if not new or not resumed_at or new[-1].length - resumed_at >= LONG_TURN:
+        return new
+    repeats = any(s.ends_reply for s in snapshots if s.length == resumed_at)
+    return new[-1:] if repeats else new[-2:][:1]

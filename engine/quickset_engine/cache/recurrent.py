@@ -1,12 +1,12 @@
 """One recurrent layer's state for one sequence."""
 
-import copy
-
 import mlx.core as mx
 
 from ..backends import Backend, Layout
 from ..backends.reference import Pending
+from ..tree import MAX_ROWS
 from .accepted import Accepted
+from .interface import Tensors
 
 
 class RecurrentState:
@@ -83,19 +83,26 @@ class RecurrentState:
     def emptied(self) -> "RecurrentState":
         return RecurrentState(self._backend)
 
-    def can_rewind(self, tokens: int) -> bool:
-        return tokens == 0
+    def reserve(self, tokens: int) -> None:
+        pass
 
-    def fork(self, rewind: int = 0) -> "RecurrentState":
+    def slots(self, start: int, end: int) -> Tensors:
+        return {}
+
+    def snapshot(self) -> Tensors:
+        """No array here is ever written in place."""
         self.flush()
-        twin = copy.copy(self)  # no array here is ever written in place
-        twin._inputs, twin._updates = {}, None
-        return twin
+        parts = {"history": self.history, "state": self.state}
+        return {name: array for name, array in parts.items() if array is not None}
+
+    def restore(self, length: int, tensors: Tensors) -> None:
+        self.history, self.state = tensors.get("history"), tensors.get("state")
 
     def footprint(self, tokens: int, rows: int) -> int:
         """The state before and after a fold, and the records of a pass of so many rows."""
         assert self.history is not None
-        return 2 * sum(array.nbytes for array in self.arrays) + rows * 12 * self.history.shape[1]
+        records = rows if self._backend.traits.prefill_records else min(rows, MAX_ROWS)
+        return 2 * sum(array.nbytes for array in self.arrays) + records * 12 * self.history.shape[1]
 
     def _all_rows(self, name: str, x: mx.array) -> mx.array:
         """A tree that grows runs again from its root, as the earlier rows' states are gone."""

@@ -1,68 +1,94 @@
 """mlx-lm's own caches for one sequence, for families that cannot verify a tree."""
 
 import copy
+import json
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
-from .interface import Subscriber
-from .tree_cache import thin_out
+from .interface import Subscriber, Tensors, nested, unnested
 
-MAX_SNAPSHOTS = 2  # each is a whole copy
+OUTLINE = "outline"  # the tensor of a snapshot that holds, as JSON, all that is no array
 
 
 class StockCache:
+    """A plain `KVCache` has slots. Any other kind is kept whole, attribute by attribute."""
+
     def __init__(self, module: Any) -> None:
-        self._module = module
         self.layers: list[Any] = make_prompt_cache(module)
-        self.rewinds = all(type(layer) is KVCache for layer in self.layers)
+        self._plain = [layer for layer in self.layers if type(layer) is KVCache]
+        self._others = [layer for layer in self.layers if type(layer) is not KVCache]
+        self.rewinds = not self._others
         self.length = 0
         self.subscribers: Sequence[Subscriber] = ()
-        self._snapshots: dict[int, list[Any]] = {}
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in _arrays([self.layers, *self._snapshots.values()]))
+        return sum(array.nbytes for array in self._arrays())
 
     def commit(self, path: Sequence[int]) -> None:
         self.length += len(path)
 
     def flush(self) -> None:
-        mx.eval(_arrays(self.layers))
+        mx.eval(self._arrays())
 
-    def snapshot(self) -> None:
-        if not self.rewinds:
-            self._snapshots = thin_out(
-                self._snapshots | {self.length: copy.deepcopy(self.layers)}, MAX_SNAPSHOTS
-            )
+    def reserve(self, tokens: int) -> None:
+        pass
 
-    def resumable(self, limit: int) -> int:
-        if self.rewinds or limit >= self.length:
-            return min(limit, self.length)
-        return max((snapshot for snapshot in self._snapshots if snapshot <= limit), default=0)
+    def slots(self, start: int, end: int) -> Tensors:
+        return nested(
+            (index, {"keys": kv.keys[:, :, start:end], "values": kv.values[:, :, start:end]})
+            for index, kv in enumerate(self._plain)
+            if kv.offset
+        )
 
-    def fork(self, length: int) -> "StockCache":
-        twin = StockCache(self._module)
-        if length:
-            twin.length = length
-            twin.layers = copy.deepcopy(self._snapshots.get(length, self.layers))
-            twin._snapshots = {
-                snapshot: saved for snapshot, saved in self._snapshots.items() if snapshot <= length
-            }
-            for layer in twin.layers if self.rewinds else ():
-                layer.trim(self.length - length)
-        return twin
+    def snapshot(self) -> Tensors:
+        if not self._others:
+            return {}
+        arrays: Tensors = {}
+        outline = json.dumps(_outline(self._others, arrays)).encode()
+        return nested([("others", arrays | {OUTLINE: mx.array(list(outline), mx.uint8)})])
+
+    def restore(self, length: int, tensors: Tensors) -> None:
+        self.length, parts = length, unnested(tensors)
+        if arrays := parts.pop("others", None):
+            _fill(self._others, json.loads(bytes(arrays[OUTLINE])), arrays)
+        for index, own in parts.items():
+            self._plain[int(index)].state = own["keys"], own["values"], length
+
+    def _arrays(self) -> list[mx.array]:
+        _outline(self.layers, arrays := dict[str, mx.array]())
+        return list(arrays.values())
 
 
-def _arrays(tree: Any) -> list[mx.array]:
-    """Every array in some caches, whatever their classes and however they nest."""
-    found = []
-    for _, leaf in cast(list[tuple[str, Any]], tree_flatten(tree)):
-        if isinstance(leaf, mx.array):
-            found.append(leaf)
-        elif type(leaf).__module__.startswith("mlx_lm."):
-            found += _arrays(vars(leaf))
-    return found
+def _outline(value: Any, arrays: Tensors) -> list[Any]:
+    """A value as [kind, content], with its arrays put aside under names."""
+    if isinstance(value, mx.array):
+        arrays[name := str(len(arrays))] = value
+        return ["array", name]
+    if isinstance(value, list | tuple):
+        kind = "list" if isinstance(value, list) else "tuple"
+        return [kind, [_outline(item, arrays) for item in value]]
+    if value is None or isinstance(value, int | float | str):
+        return ["value", value]
+    if type(value).__module__.startswith("mlx_lm.") and not isinstance(value, dict):
+        return ["object", {name: _outline(item, arrays) for name, item in vars(value).items()}]
+    return ["fixed", None]
+
+
+def _fill(blank: Any, outline: list[Any], arrays: Tensors) -> Any:
+    """The value of an outline. Objects are those of `blank`, so a file can name no class."""
+    kind, content = outline
+    match kind:
+        case "array":
+            return copy.copy(arrays[content])  # a write replaces what an array object holds
+        case "list" | "tuple":
+            blanks = [*(blank or ()), *[None] * len(content)]
+            items = [_fill(b, item, arrays) for b, item in zip(blanks, content, strict=False)]
+            return items if kind == "list" else tuple(items)
+        case "object":
+            for name, item in content.items():
+                vars(blank)[name] = _fill(vars(blank).get(name), item, arrays)
+    return content if kind == "value" else blank

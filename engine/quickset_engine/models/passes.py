@@ -97,11 +97,16 @@ class LayerView:
     wrong, raises an error at load instead.
     """
 
-    def __init__(self, current: Pass, index: int) -> None:
+    def __init__(self, current: Pass, index: int, members: slice = slice(None)) -> None:
         self.current = current
+        self._members = members
         self.offset = current.positions
         self._index = index
         self._stored: tuple[mx.array, mx.array] | None = None
+
+    def of(self, members: slice) -> "LayerView":
+        """The same layer, for only some of the segments."""
+        return LayerView(self.current, self._index, members)
 
     def make_mask(
         self, _rows: int = 0, return_array: bool = False, window_size: int | None = None
@@ -125,9 +130,10 @@ class LayerView:
 
     def segments(self, *arrays: mx.array, axis: int = 0) -> Iterator[tuple[Any, ...]]:
         """For each segment: this layer's cache, the layout, and its rows of each array."""
-        layers = [cache.layers[self._index] for cache in self.current.caches]
-        pieces = [self.current.split(array, axis) for array in arrays]
-        return zip(layers, self.current.layouts, *pieces, strict=True)
+        layers = [cache.layers[self._index] for cache in self.current.caches[self._members]]
+        layouts = self.current.layouts[self._members]
+        pieces = [_split(array, [layout.rows for layout in layouts], axis) for array in arrays]
+        return zip(layers, layouts, *pieces, strict=True)
 
 
 def attend(

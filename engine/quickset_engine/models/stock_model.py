@@ -7,7 +7,7 @@ from typing import cast
 import mlx.core as mx
 from mlx_lm.models.cache import KVCache
 
-from ..cache.stock_cache import MAX_SNAPSHOTS, StockCache
+from ..cache.stock_cache import StockCache
 from ..tree import Tree
 from . import seam
 from .interface import Segment
@@ -34,7 +34,7 @@ class StockModel:
 
     def footprint(self, tokens: int, rows: int) -> int:
         fixed, per_token = self._sizes
-        return (fixed + per_token * (tokens + rows)) * (1 if self.rewinds else 1 + MAX_SNAPSHOTS)
+        return fixed + per_token * (tokens + rows)
 
     @cached_property
     def _sizes(self) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from mlx_lm.models import cache as stock_caches
 from ..backends import Backend
 from ..cache.kv import KeyValues
 from ..cache.recurrent import RecurrentState
-from ..cache.tree_cache import MAX_SNAPSHOTS, Layer, TreeCache
+from ..cache.tree_cache import Layer, TreeCache
 from ..tree import Tree
 from . import seam
 from .adapters import adapt
@@ -61,6 +61,12 @@ class TreeModel:
     def num_layers(self) -> int:
         return len(self.module.layers)
 
+    def quantize_caches(self) -> None:
+        """From now on, keep keys and values in 8 bits."""
+        for layer in self._blank:
+            if isinstance(layer, KeyValues):
+                layer.pack = self._backend.pack_slots
+
     def new_cache(self) -> TreeCache:
         return TreeCache([layer.emptied() for layer in self._blank])
 
@@ -76,11 +82,7 @@ class TreeModel:
         return current.finish(logits)
 
     def footprint(self, tokens: int, rows: int) -> int:
-        return sum(
-            layer.footprint(tokens, rows)
-            + layer.needs_snapshots * MAX_SNAPSHOTS * layer.footprint(tokens, 0)
-            for layer in self._specimen.layers
-        )
+        return sum(layer.footprint(tokens, rows) for layer in self._specimen.layers)
 
     @cached_property
     def _specimen(self) -> TreeCache:
@@ -111,10 +113,15 @@ class TreeModel:
     ) -> mx.array:
         if not isinstance(cache, LayerView):
             return stock(x, mask, cache)
-        first, *others = cache.current.segments
-        if first.is_prefill and not (others or self._backend.traits.prefill_records):
+        *trees, last = cache.current.segments
+        if not last.is_prefill or self._backend.traits.prefill_records:
+            return forward(mixer, x, cache)
+        if not trees:
             return stock_prefill(mixer, stock, x, cache)
-        return forward(mixer, x, cache)
+        guesses, chunk = mx.split(x, [x.shape[1] - len(last.tree)], axis=1)
+        verified = forward(mixer, guesses, cache.of(slice(-1)))
+        prefilled = stock_prefill(mixer, stock, chunk, cache.of(slice(-1, None)))
+        return mx.concatenate([verified, prefilled], axis=1)
 
     def _start(self, layer: Callable[..., Any], *args: Any, **kw: Any) -> Any:
         """The device works on the layers so far while Python describes the later ones."""

@@ -13,6 +13,7 @@ from .. import serving
 from ..bench.prompts import BenchError
 from ..logs import set_up_logging
 from .bench import bench
+from .cache import cache
 from .doctor import doctor
 from .models import models
 from .serve import serve
@@ -27,6 +28,7 @@ app.command()(serve)
 app.command()(bench)
 app.command()(doctor)
 app.command()(models)
+app.command()(cache)
 
 
 def _print_version(wanted: bool) -> None:

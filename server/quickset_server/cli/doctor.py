@@ -8,7 +8,6 @@ import typer
 
 from quickset_engine import Options
 from quickset_engine.measure.diagnostics import examine
-from quickset_engine.options import default_home
 
 from . import options as flags
 
@@ -20,6 +19,7 @@ def doctor(
     quantize: flags.Quantize = None,
     kernels: flags.KernelChoice = flags.Kernels.auto,
     memory: flags.Memory = None,
+    wire: flags.Wire = False,
     no_wire: flags.NoWire = False,
     home: flags.Home = None,
 ) -> None:
@@ -28,8 +28,8 @@ def doctor(
         quantize=quantize,
         kernels=kernels.value,
         memory=memory,
-        wire=not no_wire,
-        home=home.expanduser() if home else default_home(),
+        wire=wire and not no_wire,
+        home=flags.parse_home(home),
     )
     faults = 0
     for title, lines in examine(model, options):

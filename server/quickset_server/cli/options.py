@@ -8,6 +8,8 @@ from typing import Annotated, Any
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from quickset_engine.cache.usage import default_limit
+from quickset_engine.options import default_home
 from quickset_engine.tree import MAX_ROWS
 
 
@@ -82,7 +84,22 @@ Memory = Annotated[
         show_default="a safe share of the machine's",
     ),
 ]
-NoWire = Annotated[bool, option("no-wire", "On a Mac, let the system page out the GPU's buffers.")]
+Wire = Annotated[
+    bool, option("wire", "On a Mac, keep the system from paging out the GPU's buffers.")
+]
+NoWire = Annotated[bool, option("no-wire", "The default. It outweighs --wire.")]
+KvBits = Annotated[
+    int | None, option("kv-bits", "Keep keys and values in 8 bits, for more context.", metavar="8")
+]
+DiskCache = Annotated[
+    str | None,
+    option(
+        "disk-cache",
+        "Room for conversations on disk, so that they need no prefill after a restart.",
+        metavar="SIZE|off",
+        show_default="a tenth of the free space, up to 50GB",
+    ),
+]
 ApiKey = Annotated[
     str | None,
     option("api-key", "Required on everything under /v1.", metavar="KEY", parser=parse_key),
@@ -109,7 +126,9 @@ StallTimeout = Annotated[
 ]
 Home = Annotated[
     Path | None,
-    option("home", "Where built kernels and budgets are kept.", show_default="your cache folder"),
+    option(
+        "home", "For built kernels, budgets and the disk cache.", show_default="your cache folder"
+    ),
 ]
 
 
@@ -119,3 +138,16 @@ def parse_rows(text: str) -> int | None:
     if not (text.isdecimal() and 1 <= int(text) <= MAX_ROWS):
         raise typer.BadParameter(f"{text!r} is not auto, or 1 to {MAX_ROWS}", param_hint="--rows")
     return int(text)
+
+
+def parse_home(home: Path | None) -> Path:
+    return home.expanduser() if home else default_home()
+
+
+def parse_disk_cache(text: str | None, home: Path) -> int:
+    if text is None:
+        return default_limit(home)
+    try:
+        return 0 if text.strip().lower() in ("off", "0") else parse_size(text)
+    except typer.BadParameter as error:
+        raise typer.BadParameter(f"{error.message}, or off", param_hint="--disk-cache") from error

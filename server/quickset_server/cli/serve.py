@@ -2,7 +2,6 @@
 
 from quickset_engine import Options
 from quickset_engine.models.catalog import DEFAULT_MODEL
-from quickset_engine.options import default_home
 
 from .. import serving
 from ..config import Config
@@ -20,6 +19,9 @@ def serve(
     max_batch: flags.MaxBatch = Options.max_batch,
     max_queue: flags.MaxQueue = Config.max_queue,
     memory: flags.Memory = None,
+    kv_bits: flags.KvBits = None,
+    disk_cache: flags.DiskCache = None,
+    wire: flags.Wire = False,
     no_wire: flags.NoWire = False,
     stall_timeout: flags.StallTimeout = Config.stall_s,
     host: flags.Host = Config.host,
@@ -40,8 +42,10 @@ def serve(
         context=context,
         max_batch=max_batch,
         memory=memory,
-        wire=not no_wire,
-        home=home.expanduser() if home else default_home(),
+        wire=wire and not no_wire,
+        home=flags.parse_home(home),
+        disk_cache=flags.parse_disk_cache(disk_cache, flags.parse_home(home)),
+        kv_bits=kv_bits,
     )
     config = Config(
         model=model,

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from quickset_engine import Engine, RequestError, Seq, Timings, Update
 from quickset_engine.backends import machine
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 SAVE_EVERY_S = 30
 WATCH_EVERY_S = 0.1
+IDLE_S = 0.1  # without a request, before the disk cache is written
 STARTING_S = 0.2  # between two steps; a further choice compiles its grammar as it starts
 SPARE_CONNECTIONS = 1 / 8  # of all, which no queue may take from /health
 
@@ -49,6 +50,7 @@ class Worker:
         self._jobs: dict[Seq, Job] = {}  # likewise
         self._stuck_at = self._drained_at = math.inf
         self._stopped = threading.Event()
+        self._is_saving = False
 
         loaded: Future[Engine] = Future()
         self._thread = threading.Thread(target=self._run, args=(load, loaded), daemon=True)
@@ -115,6 +117,8 @@ class Worker:
         self._stopped.set()
         self._inbox.put(None)
         self._thread.join(timeout=10)
+        if self._is_saving:
+            self._thread.join()
 
     def _occupancy(self) -> tuple[int, int]:
         running = self.engine.num_running if self.engine else 0
@@ -144,14 +148,23 @@ class Worker:
             self._step(engine)
             self._stuck_at = math.inf
             if not self._queue and time.monotonic() > next_save:
-                engine.save()
+                engine.planner.save()
                 next_save = time.monotonic() + SAVE_EVERY_S
+        self._is_saving = True
         engine.save()
+
+    def _next_jobs(self, engine: Engine) -> Sequence[Job] | None:
+        """Wait for them, and meanwhile write the disk cache, a file at a time."""
+        with suppress(Empty):
+            return self._inbox.get(timeout=IDLE_S)
+        while self._inbox.empty() and engine.write_cache():
+            self._stats = engine.stats()
+        return self._inbox.get()
 
     def _take_jobs(self, engine: Engine) -> bool:
         """Move new jobs into the engine, and wait for one if it is idle. False means stop."""
         while not (self._queue and self._inbox.empty()):
-            if (jobs := self._inbox.get()) is None:
+            if (jobs := self._next_jobs(engine)) is None:
                 return False
             self._queue.add(jobs)
         until = time.monotonic() + STARTING_S

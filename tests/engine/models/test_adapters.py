@@ -10,7 +10,7 @@ from test_families import stock_reply
 from test_tree_pass import Stock, assert_bit_identical, crooked_path, verify
 
 import tiny
-from helpers import floats, random_tree, run
+from helpers import floats, parked_and_resumed, random_tree, run
 from quickset_engine.models import Checkpoint, Segment, load_model, seam
 from quickset_engine.models.passes import attend
 from quickset_engine.tree import Tree
@@ -39,7 +39,7 @@ def test_growing_trees_beside_a_neighbour_match_stock_decoding(checkpoint, backe
         neighbour.commit([0])
         cache.commit(path := crooked_path(rng, tree))
         stock.commit(path)
-        cache = cache.fork(cache.length)
+        cache = parked_and_resumed(model, cache)
 
 
 @pytest.mark.cpu_kernels

@@ -13,7 +13,7 @@ from mlx_lm.models import granite
 from test_tree_pass import Stock, crooked_path, verify
 
 import tiny
-from helpers import floats, random_tree, run
+from helpers import floats, parked_and_resumed, random_tree, run
 from quickset_engine import LoadError, Options, Request
 from quickset_engine.models import Checkpoint, Segment, load_model
 from quickset_engine.tree import Tree
@@ -83,7 +83,7 @@ def test_parking_with_a_pending_path(checkpoint, backend, family):
     rng = np.random.default_rng(1)
     model, stock = load_model(Checkpoint(checkpoint(family)), backend), Stock(checkpoint(family))
     cache = model.new_cache()
-    for park in "flush", "fork", "flush", "fork", None:
+    for park in "flush", "copy", "flush", "copy", None:
         tree = random_tree(rng, 9)
         np.testing.assert_allclose(verify(model, cache, tree), stock.logits(tree), atol=5e-4)
         cache.commit(path := crooked_path(rng, tree))
@@ -91,8 +91,8 @@ def test_parking_with_a_pending_path(checkpoint, backend, family):
         if park == "flush":
             cache.flush()
             cache.flush()  # folding twice would be wrong
-        elif park == "fork":
-            original, cache = cache, cache.fork(cache.length)
+        elif park == "copy":
+            original, cache = cache, parked_and_resumed(model, cache)
             verify(model, original, random_tree(rng, 5))
             original.commit([0, 1])
 

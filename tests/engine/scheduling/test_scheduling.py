@@ -6,22 +6,12 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from conversations import END, OPEN_REPLY, drain, message
 from helpers import run
 from quickset_engine import LoadError, Request, RequestError, Sampling
 from quickset_engine.speculation.builder import Guess
 
 KINDS = ["llama", "qwen3_5", "nemotron_h", "gemma3_text"]
-START, END = 264, 265  # the tiny tokenizer's <|im_start|> and <|im_end|>
-OPEN_REPLY = [START, 97, 10]
-
-
-def message(seed, length=150):
-    return [START, *np.random.default_rng(seed).integers(256, size=length).tolist(), END, 10]
-
-
-def drain(engine):
-    while engine.num_running or engine.num_waiting:
-        engine.step()
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +22,7 @@ def cold(checkpoint, make_engine):
     def reply(family, request):
         if family not in engines:
             engines[family] = make_engine(checkpoint(family), drafter="none")
-        engines[family].scheduler.prefixes.clear()
+        engines[family].scheduler.parking.shrink(0)
         return [token for update in engines[family].generate(request) for token in update.tokens]
 
     return reply
@@ -210,13 +200,13 @@ def test_random_interleavings(checkpoint, make_engine, cold, seed, family):
             seqs.append(engine.submit(request))
         elif action == "cancel" and seqs:
             engine.cancel(rng.choice(seqs[-4:]))
-        elif action == "evict" and scheduler.prefixes:
-            scheduler.prefixes.evict()
+        elif action == "evict":
+            scheduler.parking.shrink(scheduler.parking.nbytes // 3)
         else:
             memory.for_caches = 1 if action == "squeeze" else room
             engine.step()
             assert engine.num_running <= 3
-            assert scheduler.prefixes.nbytes <= room
+            assert scheduler.parking.nbytes <= room
     memory.for_caches = room
     drain(engine)
     for seq in seqs:

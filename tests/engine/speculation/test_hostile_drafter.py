@@ -21,20 +21,22 @@ SCORES = [0.99, 0.9, 0.5, 0.0, 1.0, -3.0, 7.0, math.nan, math.inf, -math.inf]
 class State:
     """It reads hidden states, so that dropping it changes what a pass collects."""
 
-    nbytes = 0
-
     def __init__(self, drafter):
         self.taps, self.queued, self._drafter = [drafter.breadth % 2], [], drafter
 
+    def slots(self, start, end):
+        self._drafter.may_fail("slots")
+        return {}
+
     def snapshot(self):
         self._drafter.may_fail("snapshot")
+        return {}
 
-    def resumable(self, limit):
-        return limit
+    def restore(self, length, tensors):
+        self._drafter.may_fail("restore")
 
-    def fork(self, length):
-        self._drafter.may_fail("fork")
-        return State(self._drafter)
+    def reserve(self, tokens):
+        self._drafter.may_fail("reserve")
 
 
 class Hostile:
@@ -114,7 +116,7 @@ def test_a_hostile_drafter_changes_no_reply(checkpoint, make_engine, family, cap
         assert actual == expected
         gained += sum(seq.timings.tokens_per_round > 1.2 for seq in seqs)
     assert gained > 5
-    assert failed >= {"new_state", "catch_up", "step", "offer", "fork"}
+    assert failed >= {"new_state", "catch_up", "step", "offer", "slots", "restore", "reserve"}
     assert "goes on without the wide3 drafter" in caplog.text
 
 

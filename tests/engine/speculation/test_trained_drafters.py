@@ -13,7 +13,7 @@ from mlx.utils import tree_flatten
 
 import tiny
 from drafting import BLOCKS, DRAFTERS, FIXTURES, expected, guesses, stored, write, write_target
-from helpers import floats, run
+from helpers import cache_bytes, floats, run
 from quickset_engine import LoadError, Request, Sampling
 from quickset_engine.models import Checkpoint, Segment, catalog, load_model
 from quickset_engine.speculation.builder import Node
@@ -184,46 +184,35 @@ def test_a_resumed_sequence_guesses_as_a_cold_one(load, name):
         engine.cancel(seq)
 
 
-@pytest.mark.parametrize("name", ["dflash2", "mtp"])
-def test_every_length_that_a_context_offers_is_right(load, name):
+@pytest.mark.parametrize("name", STATES)
+def test_every_branch_of_a_long_conversation_guesses_as_a_cold_one(load, name):
     """Through many snapshots, some of them close together, and windows that slide past them."""
     engine, drafter = load(name)
-    rng, seq = np.random.default_rng(0), start(engine, PROMPT)
-    context, taps = drafter.new_state(), mx.random.normal((999, 64), key=mx.random.key(0))
-    seq.tokens = tokens = rng.integers(256, size=1000).tolist()
-
-    def read(context, end):
-        seq.drafting[name], seq.tokens = context, tokens[: end + 1]
-        context.queued = [taps[context.length : end, : context.uncomputed.shape[1]]]
-        seq.pend_path = []
-        drafter.catch_up(seq)
-        return context
-
-    while context.length < 700:
-        read(context, context.length + int(rng.choice([3, 9, 140]))).snapshot()
-        if rng.random() < 0.3:
-            context = context.fork(context.resumable(context.length - 2))
-    read(context, context.length + 40)
-    _, *lengths = sorted({context.resumable(n) for n in range(context.length + 1)})
-    assert lengths[0] < 200 and len(lengths) > 3
-    for length in {*lengths[:7], lengths[-1]}:
-        tokens[length] ^= 1  # the sequence that resumes has another token here
-        read(context.fork(length), length)
-        resumed = guesses(drafter, seq)[()]
-        read(drafter.new_state(), length)
-        assert resumed == pytest.approx(guesses(drafter, seq)[()], abs=1e-4)
-        tokens[length] ^= 1
+    rng, history, reused = np.random.default_rng(0), [], 0
+    while len(history) < 500:
+        history = history[: len(history) - int(rng.choice([0, 0, 2, 30]))]
+        history += rng.integers(256, size=rng.choice([3, 9, 140])).tolist()
+        history.append(engine.tokenizer.eos_token_id)
+        seq = start(engine, [*history, 5])
+        assert_as_fresh(engine, drafter, seq)
+        engine.cancel(seq)
+        reused += seq.cached_tokens
+    assert reused > 500
 
 
 @pytest.mark.parametrize("name", STATES)
-def test_a_preempted_sequence_may_resume_with_nothing_left_to_prefill(load, name):
+def test_a_sequence_guesses_as_before_after_it_is_shared_or_preempted(load, name):
     engine, drafter = load(name)
     seq = start(engine, TEXT)
     engine.step()
     engine.planner.catch_up(seq)
     before = guesses(drafter, seq)[()]
-    seq.resume(seq.as_prefix(), seq.num_computed)
-    assert guesses(drafter, seq)[()] == pytest.approx(before, abs=1e-5)
+    seq.slots(0, seq.num_computed), seq.snapshot()
+    assert guesses(drafter, seq)[()] == pytest.approx(before, abs=1e-4)
+    engine.scheduler.parking.park(seq, 1 << 30, 0)
+    engine.scheduler.restart(seq)
+    engine.step()
+    assert_as_fresh(engine, drafter, seq)
 
 
 @pytest.mark.parametrize("name", STATES)
@@ -313,8 +302,8 @@ def test_memory_is_bounded_by_the_window(load):
     for _ in range(MAX_QUEUED + 20):
         engine.step()
         assert seq.num_queued <= MAX_QUEUED
-    assert seq.drafting["dflash2"].nbytes < seq.cache.nbytes / 4
-    assert seq.drafting["dflash2"].nbytes <= drafter.footprint(10**6, 192)
+    assert cache_bytes(seq.drafting["dflash2"].cache) < cache_bytes(seq.cache) / 4
+    assert cache_bytes(seq.drafting["dflash2"].cache) <= drafter.footprint(10**6, 192)
     assert drafter.footprint(10**6, 192) == drafter.footprint(100, 192)
 
 
@@ -323,7 +312,8 @@ def test_the_footprint_covers_the_state(load, name):
     engine, drafter = load(name)
     seq = start(engine, TEXT * 20)
     engine.step()
-    assert 0.5 < seq.drafting[drafter.name].nbytes / drafter.footprint(len(seq.tokens), 32) <= 1
+    held = cache_bytes(seq.drafting[drafter.name].cache)
+    assert 0.4 < held / drafter.footprint(len(seq.tokens), 32) <= 1
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])

@@ -5,52 +5,46 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+import numpy as np
+
+from ...cache.interface import Rebuilt
 from ...seq import Seq
 from ..builder import Guess
 from .interface import Ask
 
-ORDERS = (4, 2, 1)  # lengths of the indexed n-grams
+ORDERS = (4, 2, 1)  # lengths of the n-grams that are looked for
 MAX_MATCHES = 8
 MAX_LENGTH = 32  # a longer match says no more
 PREDICTED = 4  # how much louder a match in the request's prediction votes
-BYTES_PER_TOKEN = 500
+BYTES_PER_TOKEN = 8
 
 Match = tuple[int, int]  # where its continuation starts, and its length
 
 
-class Index:
-    """Where each short n-gram of a growing text has occurred."""
+class Index(Rebuilt):
+    """A growing text as an array. Scanning that is quicker than keeping a table of its n-grams."""
 
     def __init__(self) -> None:
-        self._ends: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
-        self._size = 1
-
-    @property
-    def nbytes(self) -> int:
-        return self._size * BYTES_PER_TOKEN
-
-    def snapshot(self) -> None:
-        pass
-
-    def resumable(self, limit: int) -> int:
-        return limit
-
-    def fork(self, length: int) -> "Index":
-        return Index()  # as quick to build again as to copy
+        self._text = np.empty(0, np.int32)
+        self._size = 0
 
     def extend(self, text: Sequence[int]) -> None:
-        """Index the n-grams that have a token after them."""
-        for end in range(self._size, len(text)):
-            for order in ORDERS:
-                if order <= end:
-                    self._ends[tuple(text[end - order : end])].append(end)
+        if len(text) > len(self._text):
+            self._text = np.resize(self._text, 2 * len(text))
+        self._text[self._size : len(text)] = text[self._size :]
         self._size = len(text)
 
     def matches(self, text: Sequence[int]) -> list[Match]:
-        """The latest places that end like the text, looked up by the longest n-gram first."""
+        """The latest places that end like the text, those that share the longest n-gram first."""
+        ends = np.flatnonzero(self._text[: self._size - 1] == text[-1]) + 1
+        candidates = [ends]
+        for back in range(2, min(ORDERS[0], len(text)) + 1):
+            ends = ends[ends >= back]
+            ends = ends[self._text[ends - back] == text[-back]]
+            candidates += [ends] if back in ORDERS else []
         found: dict[int, int] = {}
-        for order in ORDERS:
-            for end in reversed(self._ends.get(tuple(text[-order:]), [])[-MAX_MATCHES:]):
+        for ends in reversed(candidates):
+            for end in reversed(ends[-MAX_MATCHES:].tolist()):
                 if end not in found and len(found) < MAX_MATCHES:
                     length, limit = 1, min(end, MAX_LENGTH)
                     while length < limit and text[end - 1 - length] == text[-1 - length]:

@@ -1,8 +1,11 @@
 """What a draft model keeps for one sequence: the opening and the recent text, in its own tokens."""
 
 from collections.abc import Iterable
+from typing import cast
 
-from ...cache import Cache
+import mlx.core as mx
+
+from ...cache import Cache, Tensors
 from ...tree import MAX_ROWS, Path, Tree
 
 
@@ -20,22 +23,28 @@ class Window:
         self.tree = Tree((), ())
         self._rows: dict[Path, int] = {}
 
-    @property
-    def nbytes(self) -> int:
-        return self.cache.nbytes
+    def slots(self, start: int, end: int) -> Tensors:
+        return {}
 
-    def snapshot(self) -> None:
+    def snapshot(self) -> Tensors:
+        if not self.cache.length:
+            return {}
+        self.commit()
+        numbers = [self.cache.length, self.num_read, len(self.tail), *self.tail, *self.tokens]
+        own = self.cache.slots(0, self.cache.length) | self.cache.snapshot()
+        return own | {"numbers": mx.array(numbers, mx.int32)}
+
+    def restore(self, length: int, tensors: Tensors) -> None:
+        """Without a snapshot, or with one that has read further, it reads the text afresh."""
+        if "numbers" not in tensors:
+            return
+        computed, num_read, tail, *tokens = cast(list[int], tensors.pop("numbers").tolist())
+        if num_read <= length:
+            self.tail, self.tokens, self.num_read = tokens[:tail], tokens[tail:], num_read
+            self.cache.restore(computed, tensors)
+
+    def reserve(self, tokens: int) -> None:
         pass
-
-    def resumable(self, limit: int) -> int:
-        return limit  # it reads again whatever it cannot go back to
-
-    def fork(self, length: int) -> "Window":
-        if length < self.num_read:
-            return Window(self.cache.fork(0))
-        twin = Window(self.cache.fork(self.cache.length))
-        twin.tokens, twin.tail, twin.num_read = list(self.tokens), self.tail, self.num_read
-        return twin
 
     def commit(self) -> None:
         """Keep the rows that came true. The last token runs again, since its logits are needed."""

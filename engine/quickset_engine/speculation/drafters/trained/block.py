@@ -99,7 +99,7 @@ class BlockDrafter(TappingDrafter):
         for (_, (root,)), lattice in zip(asks, lattices, strict=True):
             root.offer(self.name, lattice.offer())
 
-    def _compute(self, context: TappedContext, tokens: Sequence[int], count: int) -> None:
+    def compute(self, context: TappedContext, tokens: Sequence[int], count: int) -> None:
         (rows,) = self._module.contexts([context.uncomputed[:count]])
         current = BlockPass([context.cache], [count], 0, self._backend)
         for layer in self._module.layers:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
+from ....cache import Tensors
 from ....cache.kv import KeyValues
-from ....cache.tree_cache import MAX_SNAPSHOTS, TreeCache, thin_out
+from ....cache.tree_cache import TreeCache
 from ....seq import Seq
 from ....tree import MAX_ROWS
 from ...builder import Node
@@ -20,38 +21,31 @@ class TappedContext:
 
     A pass leaves its rows uncommitted, the uncomputed ones first and its guesses after them. The
     next `take` keeps the former. So the newest row is always among the uncomputed, as raw hidden
-    states. A drafter that `needs_newest` row in that form can only go back to a snapshot.
+    states. A drafter that does not rewind has that row in its snapshots, and its slots lag by one.
     """
 
-    def __init__(
-        self, cache: TreeCache, uncomputed: mx.array, taps: Sequence[int], needs_newest: bool
-    ) -> None:
-        self.taps = taps
+    def __init__(self, drafter: "TappingDrafter", cache: TreeCache, uncomputed: mx.array) -> None:
+        self.taps = drafter.taps
         self.queued: list[mx.array] = []
         self.cache = cache
         self.uncomputed = uncomputed  # [rows, taps * width]
         self.num_computed = 0  # of those, by a pass
+        self.tokens: Sequence[int] = ()  # of the sequence, as of the last `catch_up`
         # For a drafter that grows a tree: each node's row in the cache, and its output.
         self.grown: dict[Node, tuple[int, mx.array]] = {}
-        self._needs_newest = needs_newest
-        self._snapshots: dict[int, mx.array] = {}  # length -> what was uncomputed
+        self._drafter = drafter
+        self._lag = 0 if drafter.rewinds else 1
+        self._has_slots = 0  # rows
 
     @property
     def length(self) -> int:
         return self.cache.length + len(self.uncomputed)
 
-    @property
-    def nbytes(self) -> int:
-        return self.cache.nbytes + sum(
-            a.nbytes for a in (self.uncomputed, *self.queued, *self._snapshots.values())
-        )
-
     def take(self) -> None:
         """Drop the last pass's guesses, and append the rows that the target has accepted since."""
         self.keep(self.num_computed if self.queued else 0)
-        self.uncomputed = mx.concatenate([self.uncomputed, *self.queued]).astype(
-            self.uncomputed.dtype
-        )
+        rows = mx.concatenate([self.uncomputed, *self.queued])
+        self.uncomputed, self._has_slots = rows.astype(self.uncomputed.dtype), self.cache.length
         self.queued.clear()
 
     def keep(self, count: int) -> None:
@@ -60,36 +54,38 @@ class TappedContext:
         self.uncomputed = mx.contiguous(self.uncomputed[count:])  # a view would hold a whole chunk
         self.num_computed, self.grown = 0, {}
 
-    def snapshot(self) -> None:
-        self.cache.snapshot()
-        self._snapshots = thin_out(self._snapshots | {self.length: self.uncomputed}, MAX_SNAPSHOTS)
+    def compute(self) -> None:
+        """Make all rows but the newest history. Without a lag, that one gets its slots too."""
+        if self._has_slots < self.length - self._lag:
+            self._drafter.compute(self, self.tokens, len(self.uncomputed) - self._lag)
+            self.keep(len(self.uncomputed) - 1)
+            self._has_slots = self.length - self._lag
+            mx.async_eval(self.uncomputed)
+            self.cache.flush()
 
-    def resumable(self, limit: int) -> int:
-        length = min(limit, self.length)
-        if length > self.cache.length:
-            return length
-        if not self._needs_newest and self._can_rewind(length):
-            return length
-        return max(self._snapshots_up_to(length), default=0)
+    def slots(self, start: int, end: int) -> Tensors:
+        self.compute()
+        return self.cache.slots(max(0, start - self._lag), end - self._lag)
 
-    def fork(self, length: int) -> "TappedContext":
-        snapshots = self._snapshots_up_to(length)
-        uncomputed = snapshots.get(length, self.uncomputed[: max(0, length - self.cache.length)])
-        twin = TappedContext(
-            self.cache.fork(length - len(uncomputed)), uncomputed, self.taps, self._needs_newest
-        )
-        twin._snapshots = snapshots
-        return twin
+    def snapshot(self) -> Tensors:
+        if not self._lag:
+            return {}
+        self.compute()
+        return self.cache.snapshot() | {"newest": self.uncomputed}
 
-    def _snapshots_up_to(self, length: int) -> dict[int, mx.array]:
-        """The cache has its own, before the uncomputed rows, and may have dropped others."""
-        snapshots = self._snapshots.items()
-        return {
-            at: rows for at, rows in snapshots if at <= length and self._can_rewind(at - len(rows))
-        }
+    def restore(self, length: int, tensors: Tensors) -> None:
+        self.uncomputed = tensors.pop("newest") if self._lag else self.uncomputed
+        self.cache.restore(length - self._lag, tensors)
+        self._has_slots = self.cache.length
 
-    def _can_rewind(self, length: int) -> bool:
-        return self.cache.resumable(length) == length
+    def reserve(self, tokens: int) -> None:
+        self.cache.reserve(tokens)
+
+
+def tapped_footprint(layers: Sequence[KeyValues], row_bytes: int, tokens: int, rows: int) -> int:
+    """Taps are held twice while they are joined."""
+    taps = 2 * (rows + MAX_QUEUED) * row_bytes
+    return taps + sum(layer.footprint(tokens, rows + BACKLOG) for layer in layers)
 
 
 class TappingDrafter(ABC):
@@ -106,38 +102,27 @@ class TappingDrafter(ABC):
         self.rewinds = not (needs_newest or any(windows))
         self._windows = windows
         self._no_rows = mx.zeros((0, width), dtype)
-        self._needs_newest = needs_newest
         # Its arrays show their shapes.
-        self._specimen = self.new_state()
-        self._specimen.queued.append(mx.zeros((2, width)))
-        self._specimen.take()
-        self._flush(self._specimen, [0, 0])
+        self._specimen = specimen = self.new_state()
+        specimen.tokens, specimen.queued = [0, 0], [mx.zeros((2, width))]
+        specimen.take()
+        specimen.compute()
 
     @abstractmethod
-    def _compute(self, context: TappedContext, tokens: Sequence[int], count: int) -> None:
+    def compute(self, context: TappedContext, tokens: Sequence[int], count: int) -> None:
         """Run the first `count` uncomputed rows into the cache, guessing nothing."""
 
     def new_state(self) -> TappedContext:
         cache = TreeCache([KeyValues(window) for window in self._windows])
-        return TappedContext(cache, self._no_rows, self.taps, self._needs_newest)
+        return TappedContext(self, cache, self._no_rows)
 
     def footprint(self, tokens: int, rows: int) -> int:
-        copies = 1 + MAX_SNAPSHOTS
-        waiting = 2 * (rows + MAX_QUEUED) + copies * BACKLOG
-        return waiting * self._specimen.uncomputed.nbytes + sum(
-            layer.footprint(tokens, rows + BACKLOG) * (copies if layer.needs_snapshots else 1)
-            for layer in self._specimen.cache.layers
-        )
+        layers = [layer for layer in self._specimen.cache.layers if isinstance(layer, KeyValues)]
+        return tapped_footprint(layers, self._specimen.uncomputed.nbytes, tokens, rows)
 
     def catch_up(self, seq: Seq) -> None:
         context: TappedContext = seq.drafting[self.name]
+        context.tokens = seq.tokens
         context.take()
         if len(context.uncomputed) > BACKLOG:
-            self._flush(context, seq.tokens)
-
-    def _flush(self, context: TappedContext, tokens: Sequence[int]) -> None:
-        count = len(context.uncomputed) - 1
-        self._compute(context, tokens, count)
-        context.keep(count)
-        mx.async_eval(context.uncomputed)
-        context.cache.flush()
+            context.compute()

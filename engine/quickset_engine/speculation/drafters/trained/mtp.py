@@ -148,7 +148,7 @@ class MtpDrafter(TappingDrafter):
         inputs = [y for _, (_, y) in guesses[-len(ready) :]] or [context.uncomputed]
         return Segment(context.cache, tree, len(ready)), mx.concatenate(inputs), (context, ready)
 
-    def _compute(self, context: TappedContext, tokens: Sequence[int], count: int) -> None:
+    def compute(self, context: TappedContext, tokens: Sequence[int], count: int) -> None:
         following = Tree.chain(tokens[context.cache.length + 1 :][:count])
         self._run([Segment(context.cache, following, outputs=0)], [context.uncomputed[:count]])
 
