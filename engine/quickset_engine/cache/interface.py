@@ -57,6 +57,7 @@ class Subscriber(Protocol):
     """
 
     taps: Sequence[int]
+    reads_prompt: bool  # if not, a chunk without logits queues zeros, and may skip its last layers
     queued: list[mx.array]  # each commit adds [tokens, width], with the taps side by side
 
 

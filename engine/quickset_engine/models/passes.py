@@ -14,8 +14,10 @@ import mlx.core as mx
 from mlx_lm.models import base
 
 from ..backends import Backend, Layout
+from ..cache.interface import Subscriber
 from ..cache.kv import KeyValues
 from ..cache.tree_cache import TreeCache
+from ..tree import Tree
 from .interface import Segment
 from .seam import Positions
 
@@ -68,12 +70,13 @@ class Pass:
         """Note the new rows in the caches, and give each segment its logits."""
         self.holders.clear()  # a cycle would keep the rows alive until the next collection
         for index, (cache, layout) in enumerate(zip(self.caches, self.layouts, strict=True)):
-            tapped = [
-                mx.concatenate([self._hidden[tap][index] for tap in subscriber.taps], axis=-1)
-                for subscriber in cache.subscribers
-            ]
-            cache.hold(layout.nodes, tapped)
+            cache.hold(layout.nodes, [self._tapped(index, reader) for reader in cache.subscribers])
         return _split(self.narrow(logits).squeeze(0), [s.outputs for s in self.segments], 0)
+
+    def _tapped(self, index: int, reader: Subscriber) -> mx.array:
+        hidden = mx.concatenate([self._hidden[tap][index] for tap in reader.taps], axis=-1)
+        is_read = reader.reads_prompt or self.segments[index].outputs
+        return hidden if is_read else mx.zeros_like(hidden)
 
 
 def _split(x: mx.array, sizes: Sequence[int], axis: int) -> list[mx.array]:
@@ -168,3 +171,10 @@ def attend(
             )
         )
     return mx.concatenate(outputs, axis=2)
+
+
+def attend_history(backend: Backend, queries: mx.array, kv: KeyValues, scale: float) -> mx.array:
+    """For rows that have no keys of their own. Each sees what the history's last token saw."""
+    heads, last = queries.reshape(1, -1, 1, queries.shape[-1]), Layout(Tree.chain([0]))
+    out = backend.attention(heads, *kv.buffers, last, kv.past - 1, scale, kv.window, None)
+    return out.reshape(*queries.shape[:-1], -1)

@@ -142,7 +142,8 @@ class TreeModel:
         if not self._current:
             return head(hidden)
         self._current.record(self.num_layers, hidden)
-        return head(self._current.narrow(hidden))
+        rows = self._current.narrow(hidden)
+        return head(rows) if rows.size else head(hidden[:, :1])[:, :0]  # some heads need a row
 
 
 def _hidden(output: Any) -> Any:

@@ -95,7 +95,7 @@ def fresh_guesses(engine, drafter, seq):
     cold = engine.submit(Request(seq.tokens[:-1], sampling=seq.request.sampling))
     engine.scheduler.waiting.remove(cold)
     chain = Tree.chain(cold.tokens)
-    engine.model.target.forward([Segment(cold.cache, chain, 0, is_prefill=True)])
+    engine.model.target.forward([Segment(cold.cache, chain, 1, is_prefill=True)])
     cold.pend_path, cold.tokens = list(range(len(chain))), list(seq.tokens)
     return guesses(drafter, cold)[()]
 
@@ -127,7 +127,7 @@ def test_taps_are_the_hidden_states_of_the_accepted_path(checkpoint, best_backen
     crooked, straight = model.new_cache(), model.new_cache()
     for cache in crooked, straight:
         taps = [model.num_layers, 1, -1, model.num_layers - 1]
-        cache.subscribers = [SimpleNamespace(taps=taps, queued=[])]
+        cache.subscribers = [SimpleNamespace(taps=taps, reads_prompt=True, queued=[])]
     tree = Tree((5, 6, 7, 8, 9), (-1, 0, 0, 1, 2))
     segments = [Segment(crooked, tree, 1), Segment(straight, Tree.chain([5, 7, 9]), 3)]
     _, logits = model.forward(segments)

@@ -9,7 +9,7 @@ from ....errors import LoadError
 from ....models import Checkpoint, Model
 from ....models.tree_model import EMBEDDING, TreeModel
 from ..interface import Drafter
-from . import mtp
+from . import assistant, mtp
 from .block import BlockDrafter
 from .config import BlockConfig, Settings
 from .context import MAX_QUEUED
@@ -33,6 +33,9 @@ def load_trained(
     draft: Checkpoint, target: Checkpoint, model: Model, backend: Backend
 ) -> Drafter | None:
     """None if `draft` is an ordinary model."""
+    bits = BITS if target.bits else None
+    if draft.config.get("model_type") in assistant.MODEL_TYPES:
+        return assistant.load(draft, target, model, backend, bits)
     with draft.reading("config.json"):
         config = BlockConfig.read(draft.config) if Settings(draft.config).taps else None
     if not (config or _is_mtp(draft, target)):
@@ -40,7 +43,7 @@ def load_trained(
     assert isinstance(model, TreeModel)
     _require_fit(draft, target, model, config)
     with draft.reading("weights"):
-        tensors, bits = read_tensors(draft.folder), BITS if target.bits else None
+        tensors = read_tensors(draft.folder)
         return (
             BlockDrafter(config, tensors, model, backend, bits)
             if config

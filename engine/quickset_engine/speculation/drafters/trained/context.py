@@ -24,6 +24,8 @@ class TappedContext:
     states. A drafter that does not rewind has that row in its snapshots, and its slots lag by one.
     """
 
+    reads_prompt = True
+
     def __init__(self, drafter: "TappingDrafter", cache: TreeCache, uncomputed: mx.array) -> None:
         self.taps = drafter.taps
         self.queued: list[mx.array] = []

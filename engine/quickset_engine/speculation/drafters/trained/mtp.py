@@ -2,9 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -15,12 +14,12 @@ from ....models import Segment
 from ....models.passes import Pass
 from ....models.tree_model import TreeModel
 from ....tree import Tree
-from ...builder import Guess, Node
+from ...builder import Node
 from ..interface import Ask
 from . import weights
 from .config import Json
 from .context import TappedContext, TappingDrafter
-from .lattice import WIDTH, hopeful
+from .offers import offer_best
 from .weights import Tensors
 
 PREFIX = re.compile(r"(?:^|\.)mtp\.(.+)")
@@ -118,17 +117,7 @@ class MtpDrafter(TappingDrafter):
                     context.grown[node] = (context.cache.rows + index, y[index][None])
 
         outputs = [c.grown[n][1] for c, ask in zip(contexts, asks, strict=True) for n in ask.nodes]
-        logits, tables = self._target.head(mx.concatenate(outputs)), []
-        for seq, nodes in asks:
-            own, logits = logits[: len(nodes)], logits[len(nodes) :]
-            positions = [len(seq.tokens) + node.depth for node in nodes]
-            paths = [node.path for node in nodes] if seq.sampler.needs_paths else ()
-            scores = seq.sampler.scores(self._backend, own, positions, paths)
-            tables.append(self._backend.top(scores, WIDTH))
-        mx.eval(tables)
-        for ask, table in zip(asks, tables, strict=True):
-            for node, *row in zip(ask.nodes, *(cast(Any, t.tolist()) for t in table), strict=True):
-                node.offer(self.name, partial(_guesses, *row))
+        offer_best(self.name, asks, self._target.head(mx.concatenate(outputs)), self._backend)
 
     def _next_level(
         self, ask: Ask, context: TappedContext
@@ -156,7 +145,3 @@ class MtpDrafter(TappingDrafter):
         current = Pass(segments, self._backend)
         hidden = mx.concatenate(list(inputs))[None]
         return current.finish(self._module(self._target.embed(current.tokens), hidden, current))
-
-
-def _guesses(tokens: list[int], qs: list[float]) -> Iterator[Guess]:
-    return (Guess(tokens[column], qs[column]) for column in hopeful(qs))

@@ -1,0 +1,30 @@
+"""From a drafter's logits for each node that it was asked about, to its guesses there."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, cast
+
+import mlx.core as mx
+
+from ....backends import Backend
+from ...builder import Guess
+from ..interface import Ask
+from .lattice import WIDTH, hopeful
+
+
+def offer_best(name: str, asks: Sequence[Ask], logits: mx.array, backend: Backend) -> None:
+    """`logits` has a row for each node. They are ranked as the target's will be, in one wait."""
+    tables = []
+    for seq, nodes in asks:
+        own, logits = logits[: len(nodes)], logits[len(nodes) :]
+        positions = [len(seq.tokens) + node.depth for node in nodes]
+        paths = [node.path for node in nodes] if seq.sampler.needs_paths else ()
+        tables.append(backend.top(seq.sampler.scores(backend, own, positions, paths), WIDTH))
+    mx.eval(tables)
+    for ask, table in zip(asks, tables, strict=True):
+        for node, *row in zip(ask.nodes, *(cast(Any, t.tolist()) for t in table), strict=True):
+            node.offer(name, partial(_guesses, *row))
+
+
+def _guesses(tokens: list[int], qs: list[float]) -> Iterator[Guess]:
+    return (Guess(tokens[column], qs[column]) for column in hopeful(qs))
