@@ -1,11 +1,12 @@
 """Grammars, through llguidance: which tokens may follow each path of a tree."""
 
+import copy
 import math
 import re
 import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -62,6 +63,18 @@ class Vocabulary:
         _check_size(lark)
         return Grammar(lark, self._tokens)
 
+    def check(self, lark: str) -> None:
+        """Raise what `grammar` would, in half the time."""
+        _check_size(lark)
+        _checked(_compile(lark, self._tokens))
+
+
+class Trigger(Protocol):
+    """Says where in a free reply a grammar takes over. It is a value, and never changes."""
+
+    def step(self, piece: bytes) -> tuple["Trigger", bytes | None]:
+        """Itself after one more token, and the text that the grammar begins with, if it does."""
+
 
 class Grammar:
     """A compiled grammar, which any number of requests may share.
@@ -74,17 +87,64 @@ class Grammar:
         self._lark = lark
         self._tokens = tokens
         self._end = np.isin(np.arange(tokens.vocab_size), tokens.eos_tokens)
-        if (matcher := self._compile()).is_error():
-            raise RequestError(_cause(matcher), code="invalid_schema")
-        self._unused = [matcher, self._compile()]  # the first reply's, made on the caller's thread
+        self._lead = b""
+        self.trigger: Trigger | None = None
+        # The first reply's, made on the caller's thread.
+        self._unused = [_checked(_compile(lark, tokens)), _compile(lark, tokens)]
+
+    def after(self, text: bytes) -> "Grammar":
+        """For a reply that goes on from `text`. Raises `RequestError` if none can."""
+        if text and not self.guide_after(text):
+            raise RequestError("the text does not fit the grammar", code="invalid_schema")
+        grammar = copy.copy(self)
+        grammar._lead = text
+        return grammar
+
+    def triggered_by(self, trigger: Trigger) -> "Grammar":
+        """For a reply that is free, and costs nothing, until the trigger fires."""
+        grammar = copy.copy(self)
+        grammar.trigger = trigger
+        return grammar
 
     def new_guide(self) -> "Guide":
-        return Guide(lambda: self._unused.pop() if self._unused else self._compile(), self._end)
+        guide = Guide(self._new_matcher, self._end)
+        guide.advance(self._tokens.tokenize_bytes(self._lead) if self._lead else ())
+        return guide
 
-    def _compile(self) -> LLMatcher:
-        matcher = LLMatcher(self._tokens, self._lark, log_level=0, limits=LIMITS)
-        matcher.compute_bitmask()  # some faults only show at the first token
-        return matcher
+    def guide_after(self, text: bytes) -> "Guide | None":
+        guide = self.new_guide()
+        guide.advance(self._tokens.tokenize_bytes(text))
+        return None if guide.error else guide
+
+    def bytes_of(self, token: int) -> bytes:
+        return self._tokens.decode_bytes([token])
+
+    def _new_matcher(self) -> LLMatcher:
+        return self._unused.pop() if self._unused else _compile(self._lark, self._tokens)
+
+
+class Latch:
+    """One reply's wait for a grammar's trigger."""
+
+    def __init__(self, grammar: Grammar, trigger: Trigger) -> None:
+        self._grammar = grammar
+        self._trigger = trigger
+
+    def num_free(self, tokens: Sequence[int]) -> int:
+        """How many of these were rightly chosen without a mask: all up to the trigger."""
+        trigger = self._trigger
+        for count, token in enumerate(tokens, 1):
+            trigger, lead = trigger.step(self._grammar.bytes_of(token))
+            if lead is not None:
+                return count
+        return len(tokens)
+
+    def advance(self, tokens: Sequence[int]) -> "Guide | None":
+        """The guide, once the trigger has fired. A lead that the grammar refuses was mere text."""
+        lead = None
+        for token in tokens:
+            self._trigger, lead = self._trigger.step(self._grammar.bytes_of(token))
+        return None if lead is None else self._grammar.guide_after(lead)
 
 
 class Guide:
@@ -167,10 +227,26 @@ def _check_size(lark: str) -> None:
     raise RequestError(problem, code="invalid_schema")
 
 
+def _compile(lark: str, tokens: LLTokenizer) -> LLMatcher:
+    matcher = LLMatcher(tokens, lark, log_level=0, limits=LIMITS)
+    matcher.compute_bitmask()  # some faults only show at the first token
+    return matcher
+
+
+def _checked(matcher: LLMatcher) -> LLMatcher:
+    if matcher.is_error():
+        raise RequestError(_cause(matcher), code="invalid_schema")
+    return matcher
+
+
 def _mask(matcher: LLMatcher) -> Mask:
     return np.frombuffer(matcher.compute_logit_bias(), np.uint8).astype(np.bool_)
 
 
 def _cause(matcher: LLMatcher) -> str:
     cause = matcher.get_error().partition("\n")[0].rpartition("failed to compile JSON schema: ")[2]
+    if detail := re.search(
+        r"(?m)^error: (.*)", matcher.get_error()
+    ):  # below a regex that it quotes
+        cause = detail[1]
     return "no text matches it" if cause == "NoExtensionBias" else cause[:300]

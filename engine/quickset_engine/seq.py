@@ -193,7 +193,7 @@ class Seq:
     def emit(self, tokens: list[int]) -> tuple[list[int], list[str]]:
         """Append tokens as far as the reply goes. Returns those that were taken, and their text."""
         pieces = []
-        for token in tokens:
+        for token in self.sampler.valid(tokens):
             piece, reason = self.output.push(token)
             pieces.append(piece)
             if reason:

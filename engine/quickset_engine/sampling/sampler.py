@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..backends import Backend
-from ..grammar import Grammar
+from ..grammar import Grammar, Latch
 from ..tree import Path
 from .limits import Limit
 from .processors import Penalties, mask
@@ -40,15 +40,25 @@ class Sampler:
         self.is_greedy = sampling.temperature < GREEDY_BELOW
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
         self._stream = struct.pack("<qq", seed, choice)
-        self.guide = grammar.new_guide() if grammar else None
+        self._latch = Latch(grammar, grammar.trigger) if grammar and grammar.trigger else None
+        self.guide = grammar.new_guide() if grammar and not self._latch else None
         self._penalties = Penalties(sampling, prompt) if sampling.has_penalties else None
         self._limits = limits
-        self.needs_paths = bool(self.guide or self._penalties or limits)
+
+    @property
+    def needs_paths(self) -> bool:
+        return bool(self.guide or self._penalties or self._limits)
+
+    def valid(self, tokens: list[int]) -> list[int]:
+        """Of an accepted path. Rows that follow a grammar's trigger lacked its mask."""
+        return tokens[: self._latch.num_free(tokens)] if self._latch and tokens[1:] else tokens
 
     def advance(self, tokens: Sequence[int]) -> None:
         """Take in tokens that the reply has gained."""
         if self.guide:
             self.guide.advance(tokens)
+        elif self._latch and (guide := self._latch.advance(tokens)):
+            self.guide, self._latch = guide, None
         if self._penalties:
             self._penalties.advance(tokens)
         for limit in self._limits:

@@ -61,10 +61,14 @@ class Chat:
         return [tool for tool in self.tools if allowed is None or tool.name in allowed]
 
     @property
+    def limits_answer(self) -> bool:
+        return self.schema is not None or bool(self.grammar)
+
+    @property
     def is_enforced(self) -> bool:
-        """Whether the reply needs a grammar."""
+        """Whether a grammar was asked for. Calls get one in any case, where that can be done."""
         limited = self.must_call or self.allowed_tools is not None or not self.parallel_calls
-        return self.schema is not None or any(limited or tool.strict for tool in self.tools)
+        return self.limits_answer or any(limited or tool.strict for tool in self.tools)
 
 
 @dataclass(frozen=True, kw_only=True)

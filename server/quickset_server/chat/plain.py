@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from quickset_engine import Grammar, RequestError, Vocabulary
+from quickset_engine import Grammar, Vocabulary
 
 from .conversation import Completion, Prompt
-from .dialects.rules import Rules
+from .formats.enforcement import Enforcer
+from .formats.rules import Rules
 from .infill import Infill
 from .templates import Prompter
 
@@ -35,12 +36,7 @@ class PlainPrompter:
         return self._infill.ends if completion.suffix else []
 
     def grammar(self, completion: Completion) -> Grammar | None:
-        rules = Rules({})
-        try:
-            if completion.schema is not None:
-                return self._vocabulary.grammar(rules.grammar(rules.json(completion.schema)))
-            return self._vocabulary.grammar(completion.grammar) if completion.grammar else None
-        except RequestError as error:
-            what = "grammar" if completion.grammar else "schema"
-            problem = f"the {what} cannot be enforced: {error}"
-            raise RequestError(problem, "response_format", "invalid_schema") from error
+        if (schema := Enforcer(self._vocabulary, {}).answer(completion)) is not None:
+            rules = Rules({})
+            return self._vocabulary.grammar(rules.grammar(rules.json(schema)))
+        return self._vocabulary.grammar(completion.grammar) if completion.grammar else None

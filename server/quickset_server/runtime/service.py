@@ -69,10 +69,12 @@ class Service:
         prediction = self.prompter.encode(dialect.chat.prediction, "prediction")
         if len(prediction) > self.info.context:
             raise RequestError("the prediction is longer than the context", "prediction")
+        is_held = dialect.chat.is_enforced or not settings.ignore_eos
         return self._request(
             prompt,
             replace(settings, stop=[*settings.stop, *dialect.stops]),
-            grammar=dialect.grammar(),
+            grammar=dialect.grammar() if is_held else None,
+            continues=dialect.chat.continues,
             prediction=prediction,
             markers=dialect.markers.values(),
         )

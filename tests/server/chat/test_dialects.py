@@ -175,37 +175,26 @@ def test_a_call_that_is_cut_off(serve, name):
     assert (text, arguments.rstrip("x"), reason) == ("", '{"text": "', "length")
 
 
-@pytest.mark.parametrize(
-    ("name", "written", "text", "arguments"),
-    [
-        ("hermes", "So: <tool_call>oops</tool_call>!", None, None),
-        ("hermes", '<tool_call>\n{"name": "sa', None, None),
-        ("hermes", '<tool_call>{"nome": 1}</tool_call>', None, None),
-        (
-            "hermes",
-            '<tool_call>{"arguments": {"a": 1}, "name": "save"}</tool_call>',
-            "",
-            '{"a": 1}',
-        ),
-        ("hermes", '<tool_call>[{"name": "save"}]</tool_call>', "", "{}"),
-        ("hermes", '<tool_call>{"name": "save", "arguments": "{}"}</tool_', "", "{}"),
-        ("hermes", '<tool_call>{"name":"save","arguments":{a: [}</tool_call>so', "so", "{a: [}"),
-        ("xml", write_call("xml", "save", {"meta": "{oops: 09-x"}), "", '{"meta": "{oops: 09-x"}'),
-        ("xml", write_call("xml", "save", {"text": "12", "n": 1}), "", '{"text": "12", "n": 1}'),
-        ("xml", "<tool_call>\n<funktion=save>", None, None),
-        ("llama", '{"name": "Bo", "parameters": {}}', None, None),
-        ("glm", "<tool_call>save<arg_key>text</arg_key><arg_value>ab", None, None),
-        (
-            "hermes",
-            write_call("hermes", "save", {"a": "</tool_call>"}),
-            "",
-            '{"a": "</tool_call>"}',
-        ),
-    ],
-)
-def test_odd_calls_lose_no_text(serve, name, written, text, arguments):
-    expected = (text, [("save", arguments)], "tool_calls") if arguments else (written, [], "stop")
-    assert ask(serve(name, written), tools=[tool()])[1:] == expected
+@pytest.mark.parametrize("name", [*NATIVE, "glm"])
+def test_a_call_that_the_model_opens_is_held_to_a_tool(serve, name):
+    """The drafter knows the wrong call, so the tree runs past the trigger without a mask."""
+    written = write_call(name, "Home", {"type": "object", "properties": {"size": "string"}})
+    tools = [tool("Home", Home.model_json_schema() | {"additionalProperties": False})]
+    tools[0]["function"]["parameters"]["$defs"]["Pet"]["additionalProperties"] = False
+    _, _, [(called, arguments)], _ = ask(
+        serve(name, written), tools=tools, parallel_tool_calls=False
+    )
+    assert called == "Home"
+    Home.model_validate_json(arguments)
+
+
+def test_free_text_needs_no_mask(serve):
+    server, guides = serve("hermes", "<think>a <tool_call> tag</think>Plain <|im_start|>"), []
+    running = server.worker._jobs
+    server.script.before_pass = lambda: guides.extend(seq.sampler.guide for seq in running)
+    assert ask(server, tools=[tool(strict=True)]) == ("a <tool_call> tag", "Plain ", [], "stop")
+    assert guides
+    assert not any(guides)
 
 
 @pytest.mark.parametrize("name", NATIVE)
@@ -236,7 +225,7 @@ def test_how_the_text_is_divided_changes_nothing(serve, name):
     ("name", "call", "result"),
     [
         ("hermes", "[save text=hi][save][save arguments={cut]", "tool\nA\nB<"),
-        ("llama", "[save text=hi]<|im_end|><|im_start|>assistant\n[save]", "tool\nA\nB<"),
+        ("llama", "[save text=hi][save]", "tool\nA\nB<"),
         ("generic", '{"name": "save", "arguments": {"text": "hi"}}', "user\n<tool_response>\nA\nB"),
     ],
 )
@@ -301,7 +290,6 @@ def test_reasoning_effort_and_template_variables(serve):
     off = {"chat_template_kwargs": {"enable_thinking": False}}
     assert prompt_of(serve("hermes"), extra_body=off).endswith("</think>\n\n")
     assert ask(serve("opened", "ok"), reasoning_effort="none") == ("", "ok", [], "stop")
-    assert "does not think" in serve("generic").post(reasoning_effort="low").text
 
 
 @pytest.mark.parametrize("name", THOUGHTS)
@@ -348,8 +336,8 @@ def test_a_schema_that_cannot_be_enforced(serve, schema, cause):
         with pytest.raises(openai.BadRequestError, match=f"cannot be enforced.*{cause}") as refusal:
             server.chat(stream=True, **fields)
         assert refusal.value.param in fields
-    loose = ask(server, tools=[tool("save", parameters)], tool_choice="required")
-    assert loose[2] == [("save", '{"a": 1}')]
+    loose = ask(server, tools=[tool("save", parameters)], tool_choice="required", max_tokens=50)
+    assert loose[2][0][1].startswith('{"a": ')
 
 
 @pytest.mark.parametrize(("length", "cause"), [(1600, "definitions"), (3000, "5000 values")])

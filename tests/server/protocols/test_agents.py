@@ -22,7 +22,7 @@ THOUGHT = "<think>Hm.</think>"
 CALLS = [write_call("hermes", "save", {"text": text}) for text in ("a🦊", "b")]
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
 ROUND_TRIP = (
-    "<|im_start|>assistant\nOn it.[save text=a🦊][save text=b]<|im_end|>"
+    "<|im_start|>assistant\n<think>\nHm.\n</think>\nOn it.[save text=a🦊][save text=b]<|im_end|>"
     "<|im_start|>tool\nsaved 0<|im_end|><|im_start|>tool\nsaved 1<|im_end|>"
 )
 
@@ -212,7 +212,7 @@ def test_a_stored_response_stands_for_its_conversation(server, stream):
 
     server.openai.responses.delete(first.id)
     respond(server, tools=[FUNCTION], input="And?", previous_response_id=second.id)
-    assert ROUND_TRIP in server.prompts[-1]
+    assert ROUND_TRIP.replace("<think>\nHm.\n</think>\n", "") in server.prompts[-1]
     for name in first.id, respond(server, store=False).id:
         with pytest.raises(openai.NotFoundError, match="not stored"):
             server.openai.responses.retrieve(name)

@@ -1,27 +1,16 @@
-"""The formats in which models write thoughts and tool calls, and which one a model uses."""
+"""How one chat is put to a model, held to its tools and schema, and read back."""
 
 from ..conversation import Chat
-from .dialect import Dialect, Traits
-from .foreign import Foreign
+from ..formats.reader import Reader
+from ..probes import Traits
+from .dialect import Dialect
 from .harmony import Harmony
-from .json_calls import Generic, Hermes, Llama
-from .reader import Reader
-from .xml_calls import Xml
+from .tagged import Generic, Tagged
 
 __all__ = ["Dialect", "Reader", "Traits", "dialect_for"]
 
 
 def dialect_for(model: Traits, chat: Chat) -> Dialect:
-    parser = model.tokenizer.tool_parser  # mlx-lm's guess
-    family = parser.__module__.rpartition(".")[2] if parser else None
-    if "<|channel|>" in model.template:
+    if model.is_harmony:
         return Harmony(model, chat)
-    if family == "qwen3_coder":
-        return Xml(model, chat)
-    if family not in (None, "json_tools"):
-        return (Generic if chat.tools and chat.is_enforced else Foreign)(model, chat)
-    if "tools" in model.template and "<tool_call>" in model.template:
-        return Hermes(model, chat)
-    if "tools" in model.template and "ipython" in model.template:
-        return Llama(model, chat)
-    return Generic(model, chat)
+    return Tagged(model, chat) if model.format else Generic(model, chat)

@@ -1,174 +1,100 @@
-"""How a family of models writes thoughts and tool calls: to prompt for, to enforce and to read."""
+"""What all dialects have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
-from quickset_engine import Grammar, RequestError, Vocabulary
+from quickset_engine import Grammar, RequestError
 
 from ..conversation import Chat, Json, Tool
-from .reader import Parse, Reader
-from .rules import SPACE, TEXT, Rules, either
+from ..formats.enforcement import Enforcer
+from ..formats.reader import Parse, Reader
+from ..formats.rules import TEXT, Rules
+from ..probes import Traits
+from .prompt import Prompt, Style, write_prompt
+from .trigger import Watch
 
 
-class Traits:
-    """What a model's tokenizer and template tell about it."""
-
-    def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
-        self.tokenizer = tokenizer
-        self.vocabulary = vocabulary
-        self.template = str(tokenizer.chat_template or "")
-        self.added: dict[str, int] = tokenizer.get_added_vocab()
-        self.thinks = bool(tokenizer.has_thinking or "</think>" in self.template)
-        self.think_start: str = tokenizer.think_start or "<think>"
-        self.think_end: str = tokenizer.think_end or "</think>"
+class Thought(NamedTuple):
+    opener: str
+    closer: str
+    is_open: bool  # the prompt ends inside it
+    other_ends: Sequence[str] = ()
 
 
 class Dialect(ABC):
-    """Made for one chat. By default a reply is a thought, then text, then calls between tags."""
+    """Made for one chat. `tags` is text with all the tokens that its replies are read by."""
 
-    opener, closer = "<tool_call>", "</tool_call>"
-    other_tags: Sequence[str] = ()
     stops: Sequence[str] = ()
 
-    def __init__(self, model: Traits, chat: Chat) -> None:
+    def __init__(self, model: Traits, chat: Chat, style: Style, tags: str) -> None:
         self.model = model
         self.chat = chat
-        tags = " ".join(
-            [model.think_start, model.think_end, self.opener, self.closer, *self.other_tags]
-        )
-        self.markers = {text: i for text, i in model.added.items() if text in tags and text.strip()}
-        self._callable = [_closed(tool) for tool in chat.callable_tools]
-        self._in_thought = False  # when the reply begins
-        self._may_think = model.thinks and chat.effort != "none"
+        self.markers = {text: i for text, i in model.tags.items() if text in tags}
+        self._style = style
+        self._prompt = Prompt("")
+        self._enforcer = Enforcer(model.vocabulary, self.markers)
 
-    # The prompt
+    def prompt(self) -> str:
+        """With marks in what the client sent. The rest of a dialect depends on how it ends."""
+        self._prompt = write_prompt(self.model, self.chat, self._style)
+        return self._prompt.text
 
-    def messages(self) -> Sequence[Json]:
-        return self.chat.messages
+    @property
+    @abstractmethod
+    def thought(self) -> Thought | None:
+        """None if the reply has no room for one."""
 
-    def template_options(self) -> Json:
-        options: Json = {"tools": [tool.for_template() for tool in self.chat.tools] or None}
-        return options | (self._effort_options(self.chat.effort) if self.chat.effort else {})
-
-    def _effort_options(self, effort: str) -> Json:
-        if effort == "none":
-            return {"enable_thinking": False}
-        if self.chat.effort_is_binding and not self.model.thinks:
-            raise RequestError("reasoning_effort: this model does not think", "reasoning_effort")
-        return {"enable_thinking": True, "reasoning_effort": effort}
-
-    def finish_prompt(self, prompt: str) -> str:
-        """Note whether the template has opened a thought, and close one that is not wanted."""
-        if prompt.rstrip().endswith(self.model.think_end):
-            self._may_think = False
-        elif prompt.rstrip().endswith(self.model.think_start):
-            if self.chat.effort == "none":
-                return f"{prompt}\n{self.model.think_end}\n\n"
-            self._in_thought = True
-        return prompt
-
-    # The grammar
+    @abstractmethod
+    def parse(self, reader: Reader) -> Parse[None]: ...
 
     def grammar(self) -> Grammar | None:
-        if not self.chat.is_enforced:
+        chat = self.chat
+        if not (chat.tools or chat.limits_answer):
             return None
-        if self.chat.schema is not None:  # alone, since a thought before it can hide a fault
-            self._compile(self._answer_rule, "the schema", "response_format")
-        with suppress(RequestError):
-            return self._compile(self._reply_rule)
-        # Only now is it worth compiling each tool, to find the one at fault.
-        self._callable = [self._enforceable(tool) for tool in self._callable]
-        return self._compile(self._reply_rule)
-
-    def _reply_rule(self, rules: Rules) -> str:
-        thought = rules.through(self.model.think_end)
-        if not self._in_thought:
-            opener = rules.literal(self.model.think_start)
-            thought = f"({opener} {thought})?" if self._may_think else ""
-        space = SPACE if thought else ""
-        if not self.chat.tools:
-            return f"{thought} {space} {self._answer_rule(rules)}"
-        return f"{thought} {self._tools_rule(rules, space)}"
-
-    def _answer_rule(self, rules: Rules) -> str:
-        return TEXT if self.chat.schema is None else rules.json(self.chat.schema)
-
-    def _tools_rule(self, rules: Rules, space: str) -> str:
-        opener, calls = rules.literal(self.opener), self._any_call_rule(rules)
-        if self.chat.parallel_calls:
-            calls = rf'{calls} ("\n" {opener} {calls})*'
-        if self.chat.must_call:
-            return f"{space} {opener} {calls}"
-        if self.chat.schema is None:
-            return either([f"{rules.through(self.opener)} {calls}", TEXT])
-        return f"{space} {either([f'{opener} {calls}', self._answer_rule(rules)])}"
-
-    def _any_call_rule(self, rules: Rules) -> str:
-        return rules.named(either(self._call_rule(rules, tool) for tool in self._callable))
-
-    def _enforceable(self, tool: Tool) -> Tool:
-        """Only a strict tool is refused for its schema. Another then takes any arguments."""
         try:
-            self._compile(lambda rules: self._call_rule(rules, tool), f"the schema of {tool.name}")
+            self.model.vocabulary.load()
         except RequestError:
-            if tool.strict:
+            if chat.is_enforced:
                 raise
-            return replace(tool, parameters={"type": "object"})
-        return tool
+            return None
+        schema = self._enforcer.answer(chat)
 
-    def _compile(
-        self, rule: Callable[[Rules], str], what: str = "the tools", param: str = "tools"
-    ) -> Grammar:
-        rules = Rules(self.markers)
-        try:
-            return self.model.vocabulary.grammar(rules.grammar(rule(rules)))
-        except RequestError as error:
-            message = f"{what} cannot be enforced: {error}"
-            raise RequestError(message, param, "invalid_schema") from error
+        def answer(rules: Rules) -> str:
+            if chat.grammar:
+                return rules.lark(chat.grammar)
+            return TEXT if schema is None else rules.json(schema)
 
-    @abstractmethod
-    def _call_rule(self, rules: Rules, tool: Tool) -> str:
-        """All of a call that follows its opener."""
+        is_free = not (chat.must_call or chat.limits_answer)
+        if chat.must_call and self._prompt.begun:
+            raise RequestError("a message that is continued cannot be made a call", "tool_choice")
 
-    # The reply
+        def reply(rules: Rules, tools: Sequence[Tool]) -> str:
+            if is_free:
+                return self._triggered_rule(rules, tools)
+            if self._prompt.begun:
+                return answer(rules)
+            return self._reply_rule(rules, tools, "" if chat.must_call else answer(rules))
 
-    def parse(self, reader: Reader) -> Parse[None]:
-        reader.is_thinking = self._in_thought
-        if (yield from reader.accept(self.model.think_start)) or self._in_thought:
-            reader.is_thinking = True
-            yield from reader.skip_space()
-            yield from reader.until([self.model.think_end], reader.think, trim=True)
-            yield from reader.accept(self.model.think_end)
-            reader.is_thinking = False
-            yield from reader.skip_space()
-        if self.chat.tools:
-            yield from self._parse_calls(reader)
-        yield from reader.until([], reader.say)
-
-    def _parse_calls(self, reader: Reader) -> Parse[None]:
-        while True:
-            if self.chat.schema is None:  # or a tag in one of the answer's strings is no tag
-                yield from reader.until([self.opener], reader.say, trim=True)
-            start = reader.at
-            if not (yield from reader.accept(self.opener)):
-                return
-            inside = reader.at
-            if (yield from self._parse_call(reader)):
-                yield from reader.close(self.closer)
-                yield from reader.skip_space()
-            else:
-                reader.say(reader.text[start:inside])
-                reader.at = inside
+        grammar = self._enforcer.reply(reply, chat.callable_tools, self._arguments_rule)
+        if is_free:
+            return grammar.triggered_by(self._watch())
+        with suppress(RequestError):
+            return grammar.after(self._prompt.begun.lstrip().encode())
+        raise RequestError("the last message cannot be continued to match the format", "messages")
 
     @abstractmethod
-    def _parse_call(self, reader: Reader) -> Parse[bool]:
-        """Read from the opener up to the closer. False if that is no call, and so is text."""
+    def _reply_rule(self, rules: Rules, tools: Sequence[Tool], answer: str) -> str:
+        """A whole reply, which has calls or else matches `answer`, if there is one."""
 
+    @abstractmethod
+    def _triggered_rule(self, rules: Rules, tools: Sequence[Tool]) -> str:
+        """The rest of a reply, beginning with a lead from `_watch`."""
 
-def _closed(tool: Tool) -> Tool:
-    """Arguments are an object, and have only the listed properties unless the schema says more."""
-    closed = {"additionalProperties": False} if "properties" in tool.parameters else {}
-    return replace(tool, parameters=closed | tool.parameters | {"type": "object"})
+    @abstractmethod
+    def _watch(self) -> Watch: ...
+
+    @abstractmethod
+    def _arguments_rule(self, rules: Rules, schema: Json) -> str:
+        """Arguments in every notation that the other rules use."""

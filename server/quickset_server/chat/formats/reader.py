@@ -8,6 +8,8 @@ import uuid
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
+import regex
+
 from quickset_engine.sampling.output import partial_match
 
 from ..events import Arguments, CallStart, Event, Reasoning, Text
@@ -48,8 +50,10 @@ class Reader:
         if text:
             self._events.append(Reasoning(text))
 
-    def start_call(self, name: str) -> None:
-        self._events.append(CallStart(self.calls, f"call_{uuid.uuid4().hex[:24]}", name))
+    def start_call(self, name: str, own_id: str = "") -> None:
+        """An id that the model wrote ends ours, so that the next prompt can show it again."""
+        call_id = f"call_{uuid.uuid4().hex[:24]}" + (f"_{own_id}" if own_id else "")
+        self._events.append(CallStart(self.calls, call_id, name))
         self.calls += 1
         self.in_call = True
 
@@ -84,6 +88,15 @@ class Reader:
         """Step over a closing marker, or as much of it as the reply got to."""
         if not (yield from self.accept(marker)) and marker.startswith(self.rest.lstrip()):
             self.at = len(self.text)
+
+    def match(self, pattern: str) -> Parse[regex.Match[str] | None]:
+        """Step over the pattern if it comes next. It must not look ahead."""
+        while True:
+            found = regex.match(pattern, self.text, pos=self.at, partial=not self.ended)
+            if not found or self.ended or found.end() < len(self.text):
+                self.at = found.end() if found else self.at
+                return found
+            yield
 
     def until(self, markers: Sequence[str], sink: Sink, trim: bool = False) -> Parse[bool]:
         """Pass on the text up to the first marker, or with `trim`, up to the space before it.

@@ -1,0 +1,217 @@
+"""Nearly every model's reply: a thought, then text, then calls in the model's `Format`."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..conversation import Chat, Json, Tool, call
+from ..formats.calls import Calls
+from ..formats.format import JSON, Format
+from ..formats.reader import Parse, Reader
+from ..formats.rules import GAP, SPACE, TEXT, Rules, either
+from ..formats.values import Values
+from ..probes import Traits
+from ..probes.known import HERMES
+from .dialect import Dialect, Thought
+from .prompt import Style
+from .trigger import Cue, Watch
+
+INSTRUCTIONS = """You can use these tools:
+{tools}
+
+To use one, reply in exactly this form, once for each call:
+{example}
+If no tool is needed, answer as usual."""
+EXAMPLE = call("a1b2c3d4e", "the tool's name", {"a parameter": "its value"})
+NUDGE = "Use this to answer my question. Call a tool only for something that you do not have yet."
+
+# A reply that is a call in plain JSON, which models of any format write now and then.
+UNTAGGED = (
+    r'\s*(?:```(?:json)?\s*)?\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?'
+    r'"name"\s*:\s*"(NAME)"\s*,\s*"(?:arguments|parameters)"\s*:'
+)
+
+
+class Tagged(Dialect):
+    def __init__(self, model: Traits, chat: Chat) -> None:
+        self._form = form = model.format or HERMES
+        self._thinking = thinking = model.thinking
+        self._names = "|".join(re.escape(tool.name) for tool in chat.callable_tools)
+        self._calls = Calls(form, chat.callable_tools)
+        self.stops = [form.stop] if form.stop and chat.tools else []
+        tags = f"{thinking.opener} {thinking.closer} {form.text if chat.tools else form.opener}"
+        super().__init__(model, chat, self._style_for(model, form), tags)
+
+    def _style_for(self, model: Traits, form: Format) -> Style:
+        thinking = model.thinking
+        own = [tag for tag in model.tags if tag in form.text and tag not in model.plain + form.stop]
+        instructions = INSTRUCTIONS.replace("{example}", form.write([EXAMPLE]))
+        return Style(
+            quirks=model.quirks,
+            thinking=thinking,
+            form=form,
+            call_start=form.opener if form.needs_opener else form.head,
+            own_tags=" ".join([thinking.opener, thinking.closer, *own]),
+            instructions="" if model.format and model.shows_tools else instructions,
+        )
+
+    @property
+    def thought(self) -> Thought | None:
+        if not (self._prompt.in_thought or self._prompt.may_think):
+            return None
+        ends = [self._form.opener] if self.chat.tools else []
+        return Thought(self._thinking.opener, self._thinking.closer, self._prompt.in_thought, ends)
+
+    # The grammar
+
+    def _reply_rule(self, rules: Rules, tools: Sequence[Tool], answer: str) -> str:
+        thought = rules.through(self._thinking.closer)
+        if not self._prompt.in_thought:
+            opener = rules.literal(self._thinking.opener)
+            thought = f"({opener} {thought})?" if self._prompt.may_think else ""
+        ways = [answer] if answer else []
+        if tools:
+            # Only the opener tells a call from an answer in JSON.
+            optional = "" if self._form.needs_opener or answer else "?"
+            calls = self._calls_rule(rules, tools, self._form.head)
+            ways.append(
+                f"({rules.literal(self._form.opener)}){optional} {calls} {self._end(rules)}"
+            )
+        return f"{thought} {SPACE if thought else ''} {either(ways)}"
+
+    def _triggered_rule(self, rules: Rules, tools: Sequence[Tool]) -> str:
+        form, end = self._form, self._end(rules)
+        calls, after = self._calls_rule(rules, tools, form.head), f"{SPACE} {end}"
+        if self.chat.parallel_calls and form.joint:
+            more = rules.named(f"{rules.through(form.opener)} {calls}")
+            after = rules.named(f"{more}* {TEXT} {end}")
+        untagged = either(
+            f'"{tool.name}:" {GAP} {Values(rules, JSON, tool.parameters).arguments()}'
+            for tool in tools
+        )
+        ways = [f'"A" {calls} {after}', f'"T" {calls} {SPACE} {end}']
+        ways.append(f'"J" {untagged} {GAP} "}}" {TEXT if form.needs_opener else SPACE}')
+        if form.inner_tag:
+            first, *rest = form.closing.split() or [""]
+            closing = f"{rules.piece(first)} ({GAP} {rules.piece(' '.join(rest))})?"
+            ways.append(f'"N" {self._call_rule(rules, tools)} {GAP} {closing} {SPACE} {end}')
+        return either(ways)
+
+    def _watch(self) -> Watch:
+        opener, thinking = re.escape(self._form.opener), self._thinking
+        later = [Cue(opener, "later", "A")]
+        if inner := re.escape(self._form.inner_tag):
+            later.append(Cue(rf"{inner}((?:{self._names})[>\"])", "later", r"N\1"))
+        answer = [*later, Cue(r"\A" + UNTAGGED.replace("NAME", self._names), "later", r"J\1:")]
+        modes = {
+            "start": [*answer, Cue(rf"\A\s*{re.escape(thinking.opener)}", "thought")],
+            "thought": [
+                Cue(re.escape(thinking.closer), "answer"),
+                Cue(rf"(?:\A\s*|\n){opener}", "later", "T"),
+            ],
+            "answer": answer,
+            "later": later,
+        }
+        prompt = self._prompt
+        return Watch.of(
+            modes, "thought" if prompt.in_thought else "later" if prompt.begun else "start"
+        )
+
+    def _calls_rule(self, rules: Rules, tools: Sequence[Tool], head: str) -> str:
+        form = self._form
+
+        def calls() -> str:
+            one = self._call_rule(rules, tools)
+            is_repeated = self.chat.parallel_calls and form.joint
+            others = f"({rules.piece(form.joint)} {one})*" if is_repeated else ""
+            return f"{rules.piece(head)} {one} {others} {rules.piece(form.closing)}"
+
+        return rules.recursive("calls", calls)
+
+    def _call_rule(self, rules: Rules, tools: Sequence[Tool]) -> str:
+        neck, pairs = rules.piece(self._form.neck), self._form.pairs
+        calls = (
+            f'"{t.name}" {neck} {Values(rules, pairs, t.parameters).arguments()}' for t in tools
+        )
+        return rules.recursive("call", lambda: either(calls))
+
+    def _arguments_rule(self, rules: Rules, schema: Json) -> str:
+        notations = dict.fromkeys([JSON, self._form.pairs])
+        return '"<" ' + either(Values(rules, pairs, schema).arguments() for pairs in notations)
+
+    def _end(self, rules: Rules) -> str:
+        return f"({rules.literal(self._form.stop)})?" if self._form.stop else ""
+
+    # The reply
+
+    def parse(self, reader: Reader) -> Parse[None]:
+        reader.is_thinking = self._prompt.in_thought
+        if not self._prompt.begun:
+            yield from self._parse_thought(reader)
+        if self.chat.tools:
+            yield from self._parse_calls(reader)
+        yield from reader.until([], reader.say)
+
+    def _parse_thought(self, reader: Reader) -> Parse[None]:
+        if not ((yield from reader.accept(self._thinking.opener)) or self._prompt.in_thought):
+            return
+        reader.is_thinking = True
+        if not self.chat.continues:
+            yield from reader.skip_space()
+        ends = [self._thinking.closer]
+        # A call on a line of its own ends the thought, unless a grammar has the thought closed.
+        if self.chat.tools and not (self.chat.must_call or self.chat.limits_answer):
+            ends.append(f"\n{self._form.opener}")
+        if len(ends) == 1 or not (yield from reader.peek(self._form.opener)):
+            yield from reader.until(ends, reader.think, trim=True)
+        yield from reader.accept(self._thinking.closer)
+        reader.is_thinking = False
+        yield from reader.skip_space()
+
+    def _parse_calls(self, reader: Reader) -> Parse[None]:
+        form, is_free = self._form, not self.chat.limits_answer
+        if is_free and not self._prompt.begun:
+            yield from self._parse_untagged(reader)
+        while True:
+            starts = [form.opener]
+            if form.inner_tag and not reader.calls:
+                starts.append(form.inner_tag)
+            if is_free:  # or a tag in one of the answer's strings is no tag
+                yield from reader.until(starts, reader.say, trim=True)
+            start = reader.at
+            if not (found := (yield from reader.accept(*starts))):
+                return
+            inside = reader.at
+            reader.at = inside if found == form.opener else start
+            if (yield from self._calls.parse(reader)):
+                yield from reader.skip_space()
+            else:
+                reader.say(reader.text[start:inside])
+                reader.at = inside
+
+    def _parse_untagged(self, reader: Reader) -> Parse[None]:
+        """Where that is not the model's format, it has to be the whole reply."""
+        start = reader.at
+        found = yield from reader.match(UNTAGGED.replace("NAME", self._names))
+        if found and not self._form.needs_opener:
+            reader.start_call(found[1])
+            reader.in_call = not (yield from reader.json_value(reader.add_arguments))
+            yield from reader.match(r"\s*\}?\s*(?:```\s*)?")
+            return
+        pieces: list[str] = []
+        if found and (yield from reader.json_value(pieces.append)):
+            is_closed = yield from reader.match(r"\s*\}\s*(?:```\s*)?")
+            if is_closed and not reader.rest:
+                reader.start_call(found[1])
+                reader.add_arguments("".join(pieces))
+                reader.in_call = False
+                return
+        reader.at = start
+
+
+class Generic(Tagged):
+    """For a template that knows no tools: they, their calls and their results are plain text."""
+
+    def _style_for(self, model: Traits, form: Format) -> Style:
+        quirks = replace(model.quirks, calls=False, results=False)
+        return replace(super()._style_for(model, form), quirks=quirks, nudge=NUDGE)

@@ -1,0 +1,149 @@
+"""Arranges a conversation so that a template shows all of it and refuses none of it."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Literal
+
+from .conversation import Json, call, message, system_texts
+from .formats.format import Format, dumps
+
+Ids = Literal["any", "short", "named", "named in turn"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quirks:
+    """What a template takes and shows. The defaults are what every one does."""
+
+    system: bool = False  # as the first message
+    system_in_loop: bool = False  # also when the last message is a result
+    later_system: bool = False
+    repeats: bool = False  # two turns of one speaker in a row
+    any_start: bool = False  # the assistant before the user, or no user at all
+    empty_turn: bool = False
+    calls: bool = False
+    parallel_calls: bool = False
+    preamble: bool = False  # text before the calls of its turn
+    results: bool = False
+    stray_results: bool = False  # that follow no call
+    user_after_result: bool = False
+    ids: Ids = "any"
+    text_arguments: bool = False  # it wants them as JSON text, not as a mapping
+
+
+def fitted(
+    messages: Sequence[Json], quirks: Quirks, form: Format | None, nudge: str = ""
+) -> list[Json]:
+    """`form` is for the calls that the template does not show, and `nudge` follows such results."""
+    turns = list(_paired(messages, quirks))
+    if form and not quirks.calls:
+        turns = [_with_calls_as_text(turn, form) for turn in turns]
+    turns = list(_with_results_shown(turns, quirks, nudge))
+    if len(opening := system_texts(turns)) > 1:
+        turns = [message("system", "\n\n".join(opening)), *turns[len(opening) :]]
+    return _alternating(turns, quirks)
+
+
+def _paired(messages: Sequence[Json], quirks: Quirks) -> Iterator[Json]:
+    """Results follow their calls in order, and have their names. Those of no call have none."""
+    numbers, at = count(), 0
+    while at < len(messages):
+        turn, at = messages[at], at + 1
+        if "tool_calls" not in turn:
+            yield message("tool", turn["content"]) if turn["role"] == "tool" else turn
+            continue
+        end = next((i for i in range(at, len(messages)) if messages[i]["role"] != "tool"), None)
+        results = list(messages[at:end])
+        at += len(results)
+        ids = {c["id"] for c in turn["tool_calls"]}
+        calls, answers = [], []
+        for index, old in enumerate(turn["tool_calls"]):
+            name, arguments = old["function"]["name"], old["function"]["arguments"]
+            number = index if quirks.ids == "named in turn" else next(numbers)
+            new_id = _adapted(old["id"], f"functions.{name}:{number}", quirks.ids)
+            is_text = quirks.calls and quirks.text_arguments
+            calls.append(call(new_id, name, arguments))
+            calls[-1]["function"]["arguments"] = dumps(arguments) if is_text else arguments
+            own = [r for r in results if r.get("tool_call_id") == old["id"]]
+            own = (own or [r for r in results if r.get("tool_call_id") not in ids])[:1]
+            results = [r for r in results if not own or r is not own[0]]
+            answers.append([r | {"name": name, "tool_call_id": new_id} for r in own])
+        step = 1 if quirks.calls and not quirks.parallel_calls else len(calls)
+        for i in range(0, len(calls), step):
+            yield (message("assistant", "") if i else turn) | {"tool_calls": calls[i : i + step]}
+            yield from (result for answer in answers[i : i + step] for result in answer)
+        yield from (message("tool", result["content"]) for result in results)
+
+
+def _adapted(call_id: str, named: str, style: Ids) -> str:
+    if style != "short":
+        return call_id if style == "any" else named
+    own = re.fullmatch(r"(?:call_[0-9a-f]{24}_)?([A-Za-z0-9]{9})", call_id)
+    return own[1] if own else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+
+def _with_calls_as_text(turn: Json, form: Format) -> Json:
+    if "tool_calls" not in turn:
+        return turn
+    text = turn["content"]
+    space = form.space if text and not text[-1].isspace() else ""
+    rest = {key: value for key, value in turn.items() if key != "tool_calls"}
+    return rest | {"content": text + space + form.write(turn["tool_calls"])}
+
+
+def _with_results_shown(turns: Iterable[Json], quirks: Quirks, nudge: str) -> Iterator[Json]:
+    run: list[str] = []
+    for turn in [*turns, None]:
+        if (
+            turn
+            and turn["role"] == "tool"
+            and not (quirks.results and ("name" in turn or quirks.stray_results))
+        ):
+            run.append(f"<tool_response>\n{turn['content']}\n</tool_response>")
+            continue
+        if run:
+            yield message("user", "\n".join([*run, nudge]).rstrip())
+            run = []
+        if turn:
+            yield turn
+
+
+def _alternating(turns: Sequence[Json], quirks: Quirks) -> list[Json]:
+    """A system message that the template would drop, move or refuse becomes the user's."""
+    in_loop = any(turn["role"] == "tool" for turn in turns)
+    takes_first = quirks.system_in_loop if in_loop else quirks.system
+    groups: list[list[Json]] = []
+    follows_moved = False
+    for turn in turns:
+        if turn == message("assistant", "") and not quirks.empty_turn:
+            continue
+        is_shown = quirks.later_system if groups else takes_first
+        last = groups[-1][0]["role"] if groups else ""
+        if is_moved := turn["role"] == "system" and (
+            not is_shown or (last == "tool" and not quirks.user_after_result)
+        ):
+            turn = message("user", turn["content"])
+        is_repeat = last == turn["role"] != "tool" and (
+            is_moved or follows_moved or not quirks.repeats
+        )
+        if is_repeat or ((last, turn["role"]) == ("tool", "user") and not quirks.user_after_result):
+            groups[-1].append(turn)
+        else:
+            groups.append([turn])
+        follows_moved = is_moved
+    joined = [_joined(group) for group in groups]
+    first = len(system_texts(joined))
+    if not quirks.any_start and [turn["role"] for turn in joined[first : first + 1]] != ["user"]:
+        joined.insert(first, message("user", ""))
+    return joined
+
+
+def _joined(group: list[Json]) -> Json:
+    turn = dict(group[0])
+    for key in ("content", "reasoning_content", "thinking", "reasoning"):
+        if texts := [other[key] for other in group if other.get(key)]:
+            turn[key] = "\n\n".join(texts)
+    calls = [c for other in group for c in other.get("tool_calls", ())]
+    return turn | {"tool_calls": calls} if calls else turn

@@ -1,0 +1,5 @@
+"""A chat template is a program. These find out what it does by putting conversations through it."""
+
+from .traits import Traits
+
+__all__ = ["Traits"]
