@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import mlx.core as mx
 
@@ -28,7 +28,7 @@ class Segment:
 
 
 class Model(Protocol):
-    has_experts: bool
+    module: Any  # mlx-lm's, with Quickset's ops in it
     rewinds: bool  # whether its caches can go back to any length without snapshots
     no_trees: str | None  # why it takes only chains that are committed whole, if so
 

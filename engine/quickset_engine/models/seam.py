@@ -37,10 +37,6 @@ def stock_class(module: Module) -> type:
     return next(kind for kind in type(module).__mro__ if kind.__module__ != __name__)
 
 
-def has_experts(model: Module) -> bool:
-    return any(isinstance(m, EXPERTS) for m in model.modules())
-
-
 def override(module: Module, **members: object) -> None:
     """Replace methods of this one module."""
     stock = type(module)

@@ -16,19 +16,18 @@ from .interface import Segment
 class StockModel:
     def __init__(self, module: seam.Module, no_trees: str) -> None:
         self.no_trees: str | None = no_trees
-        self.has_experts = seam.has_experts(module)
-        self._module = module
+        self.module = module
         self.rewinds = self.new_cache().rewinds
 
     def new_cache(self) -> StockCache:
-        return StockCache(self._module)
+        return StockCache(self.module)
 
     def forward(self, segments: Sequence[Segment]) -> list[mx.array]:
         results = []
         for segment in segments:
             assert segment.tree.is_chain
             layers = cast(StockCache, segment.cache).layers
-            logits = self._module(mx.array([segment.tree.tokens]), cache=layers)
+            logits = self.module(mx.array([segment.tree.tokens]), cache=layers)
             results.append(logits[0, len(segment.tree) - segment.outputs :])
         return results
 

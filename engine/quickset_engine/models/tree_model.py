@@ -29,7 +29,6 @@ class TreeModel:
 
     def __init__(self, module: seam.Module, backend: Backend) -> None:
         self.module = module
-        self.has_experts = seam.has_experts(module)
         self._backend = backend
         self._current: Pass | None = None
         self._recording: set[int] = set()  # layers that some pass has tapped
