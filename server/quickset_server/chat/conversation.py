@@ -37,7 +37,6 @@ class Chat:
     parallel_calls: bool = True
     schema: Json | None = None  # that an answer has to match
     effort: str | None = None  # "none" turns thinking off, and None leaves it to the template
-    effort_is_binding: bool = True  # a model that does not think then refuses it
     template_options: Mapping[str, Any] = field(default_factory=dict)
     prediction: str = ""
     continues: bool = False  # the reply goes on from the last message, which is the assistant's

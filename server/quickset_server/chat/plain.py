@@ -1,36 +1,50 @@
 """From a plain completion to its prompt's tokens and its grammar."""
 
-from typing import Any
-
-from quickset_engine import Grammar, Vocabulary
+from quickset_engine import Grammar
 
 from .conversation import Completion, Prompt
 from .formats.enforcement import Enforcer
 from .formats.rules import Rules
 from .infill import Infill
+from .probes import Traits
 from .templates import Prompter
 
 
 class PlainPrompter:
-    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, prompter: Prompter) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, model: Traits, prompter: Prompter) -> None:
+        self._tokenizer, self._vocabulary = model.tokenizer, model.vocabulary
+        self._control = model.control
         self._prompter = prompter
-        self._infill = Infill(tokenizer.get_vocab())
-        self._opening: list[int] = tokenizer.encode("")  # such as BOS
+        self._infill = Infill(model.tokenizer.get_vocab())
+        self._opening: list[int] = model.tokenizer.encode("")  # such as BOS
 
     def prompt(self, prompt: Prompt, completion: Completion) -> list[int]:
         if completion.suffix:
-            prefix = self._prompter.encode(prompt, "prompt") if isinstance(prompt, str) else prompt
-            suffix = self._prompter.encode(completion.suffix, "suffix")
+            prefix = self._code(prompt, "prompt") if isinstance(prompt, str) else prompt
+            suffix = self._code(completion.suffix, "suffix")
             return self._opening + self._infill.prompt(prefix, suffix)
         if not isinstance(prompt, str):
             return prompt
-        tokens, count = (
-            self._prompter.encode(prompt, "prompt", add_special=True),
-            len(self._opening),
-        )
+        tokens = self._prompter.encode(prompt, "prompt", add_special=True)
         # A client that has rendered a template itself has written the opening already.
+        count = len(self._opening)
         return tokens[count:] if tokens[count : 2 * count] == self._opening else tokens
+
+    def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
+        """Also a text that would not fit the context."""
+        if not parse_special and (tokens := self._defused(text)):
+            return self._opening + tokens if add_special else tokens
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special, verbose=False))
+
+    def _code(self, text: str, param: str) -> list[int]:
+        """The text of a file, in which a marker is no marker."""
+        tokens = self._prompter.encode(text, param)
+        return self._defused(text) or tokens
+
+    def _defused(self, text: str) -> list[int] | None:
+        """If the text spells a control token, tokens that only spell it."""
+        settled = self._control.settled(self._control.marked(text))
+        return None if settled == text else self._control.encode(settled)
 
     def ends(self, completion: Completion) -> list[int]:
         return self._infill.ends if completion.suffix else []

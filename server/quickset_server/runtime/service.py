@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from quickset_engine import Request, RequestError
+from quickset_engine import Request, RequestError, ThoughtBudget
 
 from ..chat.conversation import Chat, Completion, Settings
 from ..chat.dialects import Dialect, Reader, Traits, dialect_for
@@ -25,9 +25,9 @@ class Service:
         self.info = worker.info
         self.vocabulary = worker.vocabulary
         self.prompter = Prompter(worker.tokenizer, worker.info.context)
-        self._plain = PlainPrompter(worker.tokenizer, worker.vocabulary, self.prompter)
         self._worker = worker
         self._traits = Traits(worker.tokenizer, worker.vocabulary)
+        self._plain = PlainPrompter(self._traits, self.prompter)
 
     async def chat(self, chat: Chat, settings: Settings) -> Generation:
         if chat.prediction and settings.choices > 1:
@@ -48,9 +48,7 @@ class Service:
         return await off_loop(self.prompter.decode, tokens)
 
     def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
-        """Also of a text that would not fit the context."""
-        encode = self._worker.tokenizer.encode
-        return list(encode(text, add_special_tokens=add_special, verbose=False))
+        return self._plain.tokenize(text, add_special, parse_special)
 
     async def complete(self, completion: Completion, settings: Settings) -> Generation:
         if len(completion.prompts) * settings.choices > MAX_CHOICES:
@@ -70,6 +68,9 @@ class Service:
         if len(prediction) > self.info.context:
             raise RequestError("the prediction is longer than the context", "prediction")
         is_held = dialect.chat.is_enforced or not settings.ignore_eos
+        budget = None
+        if (thought := dialect.thought) and settings.thought_budget is not None:
+            budget = ThoughtBudget(tokens=settings.thought_budget, **thought._asdict())
         return self._request(
             prompt,
             replace(settings, stop=[*settings.stop, *dialect.stops]),
@@ -77,6 +78,7 @@ class Service:
             continues=dialect.chat.continues,
             prediction=prediction,
             markers=dialect.markers.values(),
+            thought=budget,
         )
 
     def _plain_requests(self, completion: Completion, settings: Settings) -> list[Request]:
@@ -112,7 +114,7 @@ class Service:
             **fields,
         )
         self.info.admit(request)
-        if settings.logprobs is not None or settings.trace:
+        if settings.logprobs is not None or settings.trace or request.thought:
             self.vocabulary.load()
         return request
 

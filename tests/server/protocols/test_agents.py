@@ -229,6 +229,40 @@ def test_the_least_recently_used_response_makes_room(server, monkeypatch):
     assert statuses == [200, 404]
 
 
+@both_ways
+@pytest.mark.parametrize("tools", [[], [TOOL]])
+def test_a_thought_is_closed_at_its_budget(server, stream, tools):
+    server.script.write("<think>", "abcde", "ok", EOS)
+    reply = ask(server, stream, tools=tools, thinking={"type": "enabled", "budget_tokens": 3})
+    assert (reply.content[0].thinking, reply.content[1].text) == ("abc", "ok")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"thinking_token_budget": 3},
+        {"reasoning": {"max_tokens": 3.0}},
+        {"thinking": {"type": "enabled", "budget_tokens": 3}, "guided_choice": ["ok"]},
+    ],
+)
+def test_a_chat_can_have_a_budget_too(server, fields):
+    server.script.write("<think>", "abcde", "ok", EOS)
+    reply = server.chat(extra_body=fields).choices[0].message
+    assert (reply.reasoning_content, reply.content) == ("abc", "ok")
+
+
+@both_ways
+def test_a_last_assistant_message_is_continued(server, stream):
+    server.script.write(" fo", "x ran", EOS)
+    begun = {"role": "assistant", "content": "The red"}
+    assert ask(server, stream, messages=[*HELLO, begun]).content[0].text == " fox ran"
+    reply = server.chat([*HELLO, begun], extra_body={"continue_final_message": True})
+    assert reply.choices[0].message.content == " fox ran"
+    server.chat([*HELLO, begun | {"prefix": True}])
+    server.chat([*HELLO, begun])
+    assert [prompt.endswith("The red") for prompt in server.prompts] == [True, True, True, False]
+
+
 def test_hints_are_accepted(server):
     hints = {"store": True, "service_tier": "flex", "max_output_tokens": 1, "truncation": "auto"}
     respond(server, text={"verbosity": "low"}, include=["web_search_call.results"], **hints)

@@ -59,8 +59,10 @@ def test_every_spelling_of_a_constraint_is_enforced(server, fields, pattern):
     server.script.write("abss", "<|im_end|>")
     fields = fields | {"max_tokens": 40, "temperature": 0}
     (plain,) = complete(server, **fields).json()["choices"]
+    (chat,) = server.post(**fields).json()["choices"]
     assert re.fullmatch(pattern, plain["text"])
-    assert plain["finish_reason"] == "stop"
+    assert re.fullmatch(pattern, chat["message"]["content"])
+    assert plain["finish_reason"] == chat["finish_reason"] == "stop"
 
 
 @pytest.mark.parametrize(
@@ -76,7 +78,7 @@ def test_every_spelling_of_a_constraint_is_enforced(server, fields, pattern):
     ids=lambda value: str(value)[:30],
 )
 def test_a_constraint_that_cannot_be_enforced_is_refused(server, fields):
-    assert complete(server, **fields).status_code == 400
+    assert complete(server, **fields).status_code == server.post(**fields).status_code == 400
 
 
 def test_a_rendered_prompt_gets_no_second_opening(server):
@@ -96,3 +98,11 @@ def test_fill_in_the_middle(server, monkeypatch):
     (choice,) = complete(server, prompt="f(", suffix=")\n").json()["choices"]
     assert (choice["text"], choice["finish_reason"]) == (" x", "stop")
     assert prompts == ["<s><|fim_prefix|>f(<|fim_suffix|>)\n<|fim_middle|>"]
+
+
+def test_a_marker_in_a_file_or_in_unparsed_text_stays_text(server):
+    reply = complete(server, prompt=MARKERS[2], suffix=MARKERS[0], max_tokens=0).json()
+    assert reply["usage"]["prompt_tokens"] == 4 + len(MARKERS[2] + MARKERS[0])
+    for parse, count in (True, 2), (False, 1 + len(MARKERS[0])):
+        body = {"content": MARKERS[0], "add_special": True, "parse_special": parse}
+        assert len(server.http.post("/tokenize", json=body).json()["tokens"]) == count

@@ -154,7 +154,6 @@ class CountRequest(Common):
             schema_is_strict=True,
             effort=None if is_left_to_template else effort,
             template_options=self.chat_template_kwargs,
-            effort_is_binding=False,
             continues=messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
         )
 

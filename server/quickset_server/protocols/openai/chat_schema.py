@@ -63,7 +63,6 @@ class ChatRequest(Constrained):
         return Chat(
             messages=[turn.for_template() for turn in self.messages],
             effort=self._effort(),
-            effort_is_binding=False,
             continues=self._continues(),
             template_options=self.chat_template_kwargs,
             prediction=self.prediction.content if self.prediction else "",

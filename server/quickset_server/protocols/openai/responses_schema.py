@@ -83,7 +83,6 @@ class ResponseRequest(Common):
         return Chat(
             messages=turns([*opening, *pieces]),
             effort=self.reasoning.effort,
-            effort_is_binding=False,
             template_options=self.chat_template_kwargs,
             **calling | self.tool_choice.limits() | self.text.format.demand("text.format"),
         )
