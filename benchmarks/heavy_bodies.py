@@ -33,7 +33,7 @@ def bodies() -> Iterator[tuple[str, tuple[str, Any]]]:
     yield "64 messages of 512 calls", chat(**calls(64, 512))
     yield "5M objects in arguments", chat(**calls(1, 1, f'{{"a":[{"{}," * 5_000_000}0]}}'))
     yield "10,000 messages", chat(messages=[{"role": "user", "content": PROSE * 40}] * 10_000)
-    yield "399,000 fields", chat(**{f"field{index}": index for index in range(399_000)})
+    yield "249,000 fields", chat(**{f"field{index}": index for index in range(249_000)})
     yield (
         "1.4M faults",
         ("/v1/messages", {"messages": [{"role": "user", "content": [7] * 1_400_000}]}),

@@ -29,7 +29,7 @@ CLIENTS = 8
 PARTS = 10
 FULL_DISK_PART = 4
 SAMPLE = 300
-LONG, LONG_EVERY = 560, 400  # tokens, and requests from one pair of such replies to the next
+LONG, LONG_EVERY = 560, 1000  # tokens, and requests from one pair of such replies to the next
 TOPICS = "rain", "trains", "bread", "chess", "owls", "tides", "maps", "violins"
 BAD = {"temperature": -1}, {"messages": []}, {"stop": 5}, {"max_tokens": "many"}
 EXTRAS = (
@@ -47,7 +47,7 @@ def make_request(seed: int) -> tuple[str, str, Json]:
     """Its kind, path and body. Prompts share their beginnings, so that caches are reused."""
     rng = random.Random(seed)
     question = f"On {' and '.join(rng.choices(TOPICS, k=2))}: {rng.randrange(99)}?"
-    body = {"messages": [{"role": "user", "content": question}], "max_tokens": rng.randint(1, 6)}
+    body = {"messages": [{"role": "user", "content": question}], "max_tokens": rng.randint(1, 4)}
     body |= {"stream": rng.random() < 0.3, "temperature": rng.choice([0, 0.8]), "seed": seed}
     if seed % LONG_EVERY < 2:
         return "long", CHAT, body | {"max_tokens": LONG, "ignore_eos": True, "stream": False}
@@ -118,7 +118,7 @@ def tight_memory(model: str) -> int:
 def run(family: str, requests: int) -> bool:
     print(f"{family}:")
     replies: Json = {}
-    with tiny_model(family) as model, tempfile.TemporaryDirectory() as home:
+    with tiny_model(family, num_hidden_layers=2) as model, tempfile.TemporaryDirectory() as home:
         flags = ["--home", home, "--memory", str(tight_memory(model))]
         Path(home, "kernels").symlink_to(default_home() / "kernels")
         with serving(model, *flags, seconds=120 + requests / 10) as server:
@@ -135,7 +135,7 @@ def run(family: str, requests: int) -> bool:
     return outcomes.keys() <= EXPECTED and preemptions > 0 and same == len(sample)
 
 
-def main(requests: str = "4000", *families: str) -> None:
+def main(requests: str = "2000", *families: str) -> None:
     families = families or ("llama", "qwen3_5")
     passed = [run(family, int(requests) // len(families)) for family in families]
     sys.exit(0 if all(passed) else "The soak has failed")

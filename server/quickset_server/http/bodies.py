@@ -11,8 +11,7 @@ from .errors import ApiError
 from .limits import SMALL_BODY_BYTES, Totals, inner_texts
 from .threads import is_heavy, off_loop
 
-HIGH, LOW = "d[89ab][0-9a-f]{2}", "d[c-f][0-9a-f]{2}"
-LONE_SURROGATE = re.compile(rf"\\u(?i:{HIGH}(?!\\u{LOW})|(?<!\\u{HIGH}\\u){LOW})")
+SURROGATES = re.compile(r"(?:\\u[dD][89a-fA-F][0-9a-fA-F]{2})++")
 
 
 def _fail_fast(node: Any) -> None:
@@ -90,8 +89,12 @@ def _parse(text: str) -> Any:
         if not re.search("surrogate|hex escape", str(error)):
             raise
     # With escaped backslashes spelled another way, every backslash that is left begins an escape.
-    mended = LONE_SURROGATE.sub("\ufffd", text.replace("\\\\", "\\u005c"))
+    mended = SURROGATES.sub(_mended, text.replace("\\\\", "\\u005c"))
     return from_json(mended, allow_inf_nan=False)
+
+
+def _mended(escapes: re.Match[str]) -> str:
+    return bytes.fromhex(escapes[0].replace("\\u", "")).decode("utf-16-be", "replace")
 
 
 def _explain(problem: ErrorDetails) -> ApiError:

@@ -15,7 +15,7 @@ MAX_BODY_BYTES = 16 << 20
 # What is counted, the characters that stand for one each, and how many a body may have.
 TOTALS = (
     ("objects and arrays", b"{[", 100_000),
-    ("fields", b":", 400_000),
+    ("fields", b":", 250_000),
     ("values", b",", 1_500_000),
 )
 SMALL_BODY_BYTES = min(most for *_, most in TOTALS)  # within every total, whatever it holds

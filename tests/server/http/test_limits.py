@@ -35,7 +35,7 @@ def calling(*arguments):
     ("fields", "kind"),
     [
         ({"messages": [calling(*[""] * 512)] * 200}, "objects"),
-        ({"extra": dict.fromkeys(range(400_001))}, "fields"),
+        ({"extra": dict.fromkeys(range(250_001))}, "fields"),
         ({"extra": [0] * 1_500_001}, "values"),
         ({"messages": [calling(json.dumps({"a": [{}] * 60_000}))] * 2}, "objects"),
     ],

@@ -1,5 +1,6 @@
-"""How a server's process ends."""
+"""How a server's process ends, and what it outlives."""
 
+import resource
 import signal
 import sys
 
@@ -47,3 +48,17 @@ def test_ctrl_c_says_what_it_waits_for_and_a_second_ends_it(server):
         list(server.stream)
     assert server.process.wait(15) == 0
     assert "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+def test_a_full_disk_costs_no_reply(checkpoint, home, best_backend, tmp_path):
+    (tmp_path / "kernels").symlink_to(home / "kernels")
+    with server_process(tmp_path / "log", tmp_path, "--model", checkpoint()) as server:
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (0, 0))  # the log's too
+        messages = [{"role": "user", "content": "x" * 1500}]
+        first, second = (server.chat(messages, max_tokens=9, seed=1).choices for _ in range(2))
+        assert first == second
+        assert server.post(n=0).status_code == 400
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+    assert not list(tmp_path.glob("budgets/*.json"))
