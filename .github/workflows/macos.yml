@@ -1,4 +1,4 @@
-# The Metal tests on a real GPU. On Linux, .ci/run runs the same tests through the shim.
+# The Metal tests on a real GPU. On Linux, .ci/run runs tests/metal through the shim.
 name: macOS
 
 on:
@@ -34,7 +34,12 @@ jobs:
           ./dev --version
           .venv/bin/python -c 'import mlx.core as mx; assert mx.metal.is_available(), "no GPU"'
       - name: Test
-        run: ./dev test tests/metal tests/server/cli/test_doctor.py tests/engine/models
+        run: >-
+          ./dev test tests/metal tests/engine/models tests/engine/sampling tests/engine/scheduling
+          tests/engine/speculation/test_same_reply.py tests/server/cli/test_doctor.py
       - name: Check and time the kernels at real sizes
         if: ${{ !cancelled() }}
         run: ./dev doctor
+      - name: Race stock mlx-lm
+        if: ${{ !cancelled() }}
+        run: ./dev bench --model HuggingFaceTB/SmolLM2-135M-Instruct --drafter lookup --tokens 32

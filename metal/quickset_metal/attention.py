@@ -34,8 +34,10 @@ def attention(
     first, end = max(0, past + 1 - window) if window else 0, past + layout.nodes
     # The heads that share keys, times the rows, make one list of queries.
     tiles = ceil_div(heads // kv_heads * rows, TILE)
+    # A span's partial results grow with the queries. They stay under half of what it reads.
+    shortest = max(MIN_SPAN, 4 * TILE * tiles)
     wanted = min(MAX_SPANS, ceil_div(ENOUGH_GROUPS, kv_heads * tiles))
-    span = max(MIN_SPAN, BLOCK * ceil_div(end - first, BLOCK * wanted))
+    span = max(shortest, BLOCK * ceil_div(end - first, BLOCK * wanted))
     spans = ceil_div(end - first, span)
 
     sums, peaks, totals = launch(

@@ -29,6 +29,7 @@ class Traits:
     fast_select: bool = False  # `mx.where` is no slower than adding
     rows_as_heads: bool = True  # for two-way attention, the kernel wants rows to pose as heads
     queues_ahead: bool = False  # in plain decoding, the next pass is queued before this one ends
+    stock_is_fast: bool = False  # mlx-lm alone is a rival worth racing
 
 
 GPU = Traits(
@@ -43,6 +44,7 @@ GPU = Traits(
     fast_select=True,
     rows_as_heads=False,
     queues_ahead=True,
+    stock_is_fast=True,
 )
 
 

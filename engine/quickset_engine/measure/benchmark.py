@@ -49,6 +49,7 @@ class Benchmark:
     def __init__(self, model: LoadedModel) -> None:
         self._model = model
         drafters, counts, costs = model.drafters, model.row_counts, model.measure_costs()
+        self.pass_ms = costs.ms  # by row count
         self._planners = {
             mode: CountingPlanner(
                 drafters if mode != "off" else [],

@@ -1,6 +1,7 @@
 """Gives each prompt to every entrant in turn, so that a change of load hits them all alike."""
 
 import bisect
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +10,14 @@ from tqdm import tqdm
 
 from quickset_engine import Engine, Sampling
 from quickset_engine.measure.benchmark import Benchmark
+from quickset_engine.measure.stock import Stock
 
 from .prompts import BenchError, Prompt, filler
-from .runners import Local, Remote, Runner, Task
+from .runners import Local, Remote, Rival, Runner, Task
 
 WARM_UP = Prompt("warm-up", ({"role": "user", "content": "List the days of the week."},))
 AUDITED_TOKENS = 31
+RIVAL = "mlx-lm"
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,9 @@ class Race:
         self._rules = rules
         self._benchmark = benchmark = Benchmark(engine.model)
         self._locals = [Local(mode, benchmark) for mode in benchmark.modes]
-        self.runners: list[Runner] = [*self._locals, *remotes]
+        has_rival = engine.model.backend.traits.stock_is_fast
+        rivals = [Rival(RIVAL, Stock(engine.model))] if has_rival else []
+        self.runners: list[Runner] = [*self._locals, *rivals, *remotes]
 
     def run(self, prompts: Sequence[Prompt]) -> None:
         rules = self._rules
@@ -53,6 +58,20 @@ class Race:
                 for runner in self.runners[turn:] + self.runners[:turn]:
                     runner.run(tasks[start : start + rules.concurrency])
                     progress.update(rules.concurrency)
+
+    def hardware(self) -> dict[str, Any]:
+        """What this machine made of the passes and the kernels."""
+        backend = self._engine.model.backend
+        kernels: defaultdict[str, list[bool]] = defaultdict(list)
+        for trial in backend.trials.done.values():
+            kernels[trial.op] += [timing.pays for timing in trial.timings.values()]
+        return {
+            "pass_ms": {
+                rows: self._benchmark.pass_ms[rows] for rows in (1, *backend.traits.timed_rows)
+            },
+            "races_won": {op: [sum(wins), len(wins)] for op, wins in kernels.items() if wins},
+            "fallbacks": backend.fallbacks,
+        }
 
     def audit(self) -> dict[str, Any]:
         """Whether speculation changed any reply, and if so by how narrow a margin."""

@@ -1,8 +1,9 @@
-"""A race's figures: as plain values, as tables, and as a chart."""
+"""A race's figures: as plain values, as tables, as text to paste, and as a chart."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
 from html import escape
+from pathlib import PurePath
 from statistics import geometric_mean, median
 from typing import Any
 
@@ -11,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from .race import RIVAL
 from .runners import Result, Runner
 
 Json = dict[str, Any]
@@ -90,6 +92,36 @@ def show(report: Json) -> None:
     console.print(table)
     for line in _verdict(report["audit"]):
         console.print(line, soft_wrap=True)
+
+
+def to_paste(report: Json) -> str:
+    """Markdown that tells a stranger how the race went. It has no prompt, path or address."""
+    setup, hardware = report["setup"], report["hardware"]
+    modes = [m for m in report["modes"] if "rows" in m or m["name"] == RIVAL]
+    base = next((mode for mode in modes if mode["name"] == RIVAL), modes[0])
+    keys = "first_token_s", "tokens_per_round", "rows", "draft_ms", "verify_ms"
+    table = [["", "tokens/s", f"against {base['name']}", *(ROWS[key][0] for key in keys)]]
+    table.append(["---"] * len(table[0]))
+    for mode in modes:
+        speeds = f"{mode['tokens_per_s']:.1f}", f"{mode['tokens_per_s'] / base['tokens_per_s']:.2f}"
+        figures = (format(mode[key], ROWS[key][1]) if key in mode else "" for key in keys)
+        table.append([mode["name"], *speeds, *figures])
+    model, drafter = (PurePath(setup[key]).name for key in ("model", "drafter"))
+    rules = "quantize", "rows", "tokens", "temperature", "context_length", "concurrency"
+    facts = {
+        "Machine": f"{setup['machine']}; {setup['system']}; kernels {setup['kernels']}",
+        "Versions": setup["versions"],
+        "Model": f"{model}, drafter {drafter}",
+        "Settings": ", ".join(f"{key} {setup[key]}" for key in rules if setup[key] is not None),
+        "A pass, ms by rows": ", ".join(f"{n}: {ms:.1f}" for n, ms in hardware["pass_ms"].items()),
+        "Races won by kernels": ", ".join(
+            f"{op} {won}/{run}" for op, (won, run) in hardware["races_won"].items()
+        ),
+        "Failed kernels": ", ".join(hardware["fallbacks"]),
+    }
+    lines = [f"- {label}: {_printable(fact)}" for label, fact in facts.items() if fact]
+    lines += [f"- {line}" for line in _verdict(report["audit"])[:4]]
+    return "\n".join([*lines, "", *(f"| {' | '.join(row)} |" for row in table)])
 
 
 def _verdict(audit: Json) -> list[str]:

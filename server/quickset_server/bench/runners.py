@@ -1,4 +1,4 @@
-"""The entrants of a race: a mode of the local engine, or another server."""
+"""The entrants of a race: a mode of the local engine, stock mlx-lm, or another server."""
 
 import json
 import time
@@ -12,6 +12,7 @@ import httpx
 from quickset_engine import Request, Sampling, Timings
 from quickset_engine.errors import one_line
 from quickset_engine.measure.benchmark import Benchmark
+from quickset_engine.measure.stock import Stock
 
 from .prompts import BenchError, Prompt
 
@@ -75,6 +76,15 @@ class Local(Runner):
         return [
             Result(task, len(reply.tokens), reply.timings, reply.tokens) for task, reply in pairs
         ]
+
+
+@dataclass
+class Rival(Runner):
+    stock: Stock
+
+    def _results(self, tasks: Sequence[Task]) -> list[Result]:
+        pairs = zip(tasks, self.stock.run([task.request() for task in tasks]), strict=True)
+        return [Result(task, len(r.tokens), r.timings, r.tokens) for task, r in pairs]
 
 
 class Remote(Runner):

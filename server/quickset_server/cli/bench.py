@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import resource
 import sys
 from dataclasses import asdict
@@ -61,7 +62,10 @@ def bench(
     memory: flags.Memory = None,
     home: flags.Home = None,
 ) -> None:
-    """Race speculation off, as a chain and as a tree, and check that the replies are the same."""
+    """Race speculation off, as a chain and as a tree, and check that the replies are the same.
+
+    On a Mac, stock mlx-lm races too.
+    """
     chosen, remotes = read_prompts(prompts or BUILT_IN), [Remote(url) for url in against or ()]
     stem = str(output).removesuffix(".json").removesuffix(".svg")
     if not os.access(folder := Path(stem).parent, os.W_OK):
@@ -85,11 +89,14 @@ def bench(
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     setup = {"model": model, "quantize": quantize, "drafter": engine.info.drafter, "rows": rows}
     setup |= {"kernels": engine.info.kernels, "machine": machine.describe()}
+    setup["system"] = platform.platform(terse=True)
     setup |= {"versions": machine.versions(), **asdict(rules)}
     setup["peak_resident_mb"] = round(resident * (1 if sys.platform == "darwin" else 1024) / 1e6)
     modes = [report.summarise(runner, race.runners[0]) for runner in race.runners]
     result = {"format": 1, "setup": setup, "modes": modes, "audit": race.audit()}
+    result["hardware"] = race.hardware()
     report.show(result)
     Path(f"{stem}.json").write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
     Path(f"{stem}.svg").write_text(report.chart(result), encoding="utf-8")
-    print(f"Wrote {stem}.json and {stem}.svg")
+    print(f"Wrote {stem}.json and {stem}.svg. To share the result, paste this:\n")
+    print(report.to_paste(result))
