@@ -10,8 +10,9 @@ import quickset_metal
 import tiny
 from helpers import run
 from quickset_engine import Options, Sampling, loaded
-from quickset_engine.backends import Layout, checks, reference, report, trials
+from quickset_engine.backends import Backend, Layout, checks, reference, report, trials
 from quickset_engine.backends.metal import MATCHERS, metal_backend
+from quickset_engine.backends.sampling_variants import Perturb, Top
 from quickset_engine.backends.trials import race, run_trial
 from quickset_engine.backends.variants import Attention, Convolution, Fold, Recurrence, Size
 from quickset_engine.measure import diagnostics
@@ -104,15 +105,21 @@ def test_a_wrong_kernel_falls_back(make_engine, checkpoint, launches, edit_kerne
         ("merge_spans.metal", "sinks[query / rows]", "sinks[0]"),
         ("convolve.metal", "ancestor = parents[ancestor]", "ancestor--"),
         ("recur.metal", "path[taken]", "taken"),
+        ("merge_tops.metal", "shrink * totals", "totals"),
+        ("perturb.metal", "!ranks_before(cut, own)", "own.value >= cut.value"),
+        ("nucleus.metal", "before = mass;", ""),
     ],
 )
 def test_the_trial_notices(edit_kernel, file, old, new):
     edit_kernel(file, old, new)
     name, variant = {
         "convolve.metal": ("convolve", Convolution(16, 4, BF16, BF16)),
+        "merge_tops.metal": ("top", Top(BF16)),
+        "perturb.metal": ("perturb", Perturb(BF16)),
+        "nucleus.metal": ("perturb", Perturb(BF16)),
         "recur.metal": ("fold", Fold((2, 4, 32), 1, BF16)),
     }.get(file, ("attention", Attention(4, 2, 16, BF16, sinks=BF16)))
-    trial = run_trial(name, variant, getattr(quickset_metal, name), getattr(reference, name))
+    trial = run_trial(name, variant, getattr(quickset_metal, name), getattr(Backend, name))
     assert "differs" in trial.failure
 
 
