@@ -11,7 +11,9 @@ from .errors import ApiError
 from .limits import SMALL_BODY_BYTES, Totals, inner_texts
 from .threads import is_heavy, off_loop
 
-SURROGATES = re.compile(r"(?:\\u[dD][89a-fA-F][0-9a-fA-F]{2})++")
+HIGH, LOW = r"\\u[dD][89abAB][0-9a-fA-F]{2}", r"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+# Short runs, because the GIL changes hands only between matches.
+SURROGATES = re.compile(f"(?:{HIGH}(?:{LOW})?|{LOW}){{1,999}}+")
 
 
 def _fail_fast(node: Any) -> None:
