@@ -196,17 +196,24 @@ class Tagged(Dialect):
         if found and not self._form.needs_opener:
             reader.start_call(found[1])
             reader.in_call = not (yield from reader.json_value(reader.add_arguments))
-            yield from reader.match(r"\s*\}?\s*(?:```\s*)?")
+            yield from _close_untagged(reader)
             return
         pieces: list[str] = []
         if found and (yield from reader.json_value(pieces.append)):
-            is_closed = yield from reader.match(r"\s*\}\s*(?:```\s*)?")
+            is_closed = yield from _close_untagged(reader)
             if is_closed and not reader.rest:
                 reader.start_call(found[1])
                 reader.add_arguments("".join(pieces))
                 reader.in_call = False
                 return
         reader.at = start
+
+
+def _close_untagged(reader: Reader) -> Parse[bool]:
+    is_closed = yield from reader.accept("}")
+    yield from reader.accept("```")
+    yield from reader.skip_space()
+    return bool(is_closed)
 
 
 class Generic(Tagged):

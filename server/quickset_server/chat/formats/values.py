@@ -99,8 +99,7 @@ class Values:
 
     def _bare(self, strings: list[Json]) -> str:
         rules, pairs = self._rules, self._pairs
-        start, end = rules.literal(pairs.before_string.strip()), pairs.after.strip()
-        start = f"{GAP} {start}" if pairs.before_string[:1].isspace() else start
+        start, end = rules.piece(pairs.before_string.rstrip()), pairs.after.strip()
         if not all(string.keys() & STRING for string in strings):
             return f"{start} {rules.through(end)}"
         body = f"{dumps(pairs.padding)} {either(map(_pattern, strings))}"
@@ -120,10 +119,11 @@ class Values:
         if schema["type"] not in ("object", "array") or "const" in schema:
             return either([self._json(schema), *_python_words(schema)])
         if schema["type"] == "object":
-            quote = "/['\"]/" if is_python else f"({rules.literal(self._pairs.quote)})?"
+            marks = ["'", '"'] if is_python else ["", self._pairs.quote]
 
             def pair(key: str, part: Any) -> str:
-                return f'{quote} {key} {quote} ":" {GAP} {self._literal(part)}'
+                keys = (f"{rules.literal(mark)} {key} {rules.literal(mark)}" for mark in marks)
+                return f'{either(keys)} ":" {GAP} {self._literal(part)}'
 
             return f'"{{" {GAP} {self._members(schema, pair, ",")} {GAP} "}}"'
         item = self._literal(schema.get("items"))
@@ -138,7 +138,9 @@ class Values:
             return f"{rules.literal(quote)} {rules.up_to(_pattern(schema), quote)}"
         if "const" in schema:
             return either(dumps(write(schema["const"])) for write in (dumps, repr))
-        return either([self._json(schema), *([] if schema.keys() & STRING else [SINGLE_QUOTED])])
+        plain = rf""" "'" ({_pattern(schema)} & /[^'\\]*/) "'" """
+        single = rules.lexeme(plain) if schema.keys() & STRING else SINGLE_QUOTED
+        return either([self._json(schema), single])
 
 
 def _listed(schema: Json) -> Json:

@@ -63,6 +63,7 @@ def _written(
     text = text[:last] + (tail.partition(stop)[0] if stop else tail)
     for call in turns[1]["tool_calls"] if quirks.ids in ("any", "short") else ():
         text = text.replace(call["id"], "a1b2c3d4e")
+    text = re.sub(r"([01])\1{7,}", "a1b2c3d4e", text)  # it shows only a part of the id
     return text.strip(), text[: -len(text.lstrip())], stop
 
 
