@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .conversation import Json, call, message, system_texts
 from .formats.format import Format, dumps
@@ -33,14 +33,23 @@ class Quirks:
     text_arguments: bool = False  # it wants them as JSON text, not as a mapping
 
 
+class Nudge(NamedTuple):
+    """The line after results that are shown as text, without which small models call for ever."""
+
+    usual: str = ""
+    after_repeat: str = ""  # when the calls had all been made before
+
+
+NO_NUDGE = Nudge()
+
+
 def fitted(
-    messages: Sequence[Json], quirks: Quirks, form: Format | None, nudge: str = ""
+    messages: Sequence[Json], quirks: Quirks, form: Format | None, nudge: Nudge = NO_NUDGE
 ) -> list[Json]:
-    """`form` is for the calls that the template does not show, and `nudge` follows such results."""
-    turns = list(_paired(messages, quirks))
+    """`form` is for the calls that the template does not show."""
+    turns = list(_with_results_shown(_paired(messages, quirks), quirks, nudge))
     if form and not quirks.calls:
         turns = [_with_calls_as_text(turn, form) for turn in turns]
-    turns = list(_with_results_shown(turns, quirks, nudge))
     if len(opening := system_texts(turns)) > 1:
         turns = [message("system", "\n\n".join(opening)), *turns[len(opening) :]]
     return _alternating(turns, quirks)
@@ -93,8 +102,10 @@ def _with_calls_as_text(turn: Json, form: Format) -> Json:
     return rest | {"content": text + space + form.write(turn["tool_calls"])}
 
 
-def _with_results_shown(turns: Iterable[Json], quirks: Quirks, nudge: str) -> Iterator[Json]:
+def _with_results_shown(turns: Iterable[Json], quirks: Quirks, nudge: Nudge) -> Iterator[Json]:
     run: list[str] = []
+    made: set[str] = set()  # since the user spoke
+    line = nudge.usual
     for turn in [*turns, None]:
         if (
             turn
@@ -104,10 +115,13 @@ def _with_results_shown(turns: Iterable[Json], quirks: Quirks, nudge: str) -> It
             run.append(f"<tool_response>\n{turn['content']}\n</tool_response>")
             continue
         if run:
-            yield message("user", "\n".join([*run, nudge]).rstrip())
+            yield message("user", "\n".join([*run, line]).rstrip())
             run = []
         if turn:
             yield turn
+            calls = {dumps(c["function"]) for c in turn.get("tool_calls", ())}
+            line = nudge.after_repeat if calls and calls <= made else nudge.usual
+            made = set() if turn["role"] == "user" else made | calls
 
 
 def _alternating(turns: Sequence[Json], quirks: Quirks) -> list[Json]:

@@ -10,7 +10,7 @@ from quickset_engine.errors import one_line
 from ..control import MARK
 from ..conversation import Chat, Json, Tool, call, message, system_texts
 from ..formats.format import Format, dumps
-from ..history import Quirks, fitted
+from ..history import NO_NUDGE, Nudge, Quirks, fitted
 from ..probes import Traits
 from ..probes.template import USER
 from ..probes.thoughts import Thinking
@@ -29,7 +29,7 @@ class Style:
     preamble: str = "{}"  # text before a call, where the template drops it
     own_tags: str = ""  # which the assistant's turns may hold
     instructions: str = ""  # where the template shows no tools; with `{tools}` in it
-    nudge: str = ""
+    nudge: Nudge = NO_NUDGE
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from ..formats.format import JSON, Format
 from ..formats.reader import Parse, Reader
 from ..formats.rules import GAP, SPACE, TEXT, Rules, either
 from ..formats.values import Values
+from ..history import Nudge
 from ..probes import Traits
 from ..probes.known import HERMES
 from .dialect import Dialect, Thought
@@ -23,7 +24,8 @@ To use one, reply in exactly this form, once for each call:
 {example}
 If no tool is needed, answer as usual."""
 EXAMPLE = call("a1b2c3d4e", "the tool's name", {"a parameter": "its value"})
-NUDGE = "Use this to answer my question. Call a tool only for something that you do not have yet."
+ANSWER = "Now answer in plain words, using this result."
+GO_ON = "If another step is left, do it. Otherwise answer in plain words, using this result."
 
 # A reply that is a call in plain JSON, which models of any format write now and then.
 UNTAGGED = (
@@ -40,9 +42,9 @@ class Tagged(Dialect):
         self._calls = Calls(form, chat.callable_tools)
         self.stops = [form.stop] if form.stop and chat.tools else []
         tags = f"{thinking.opener} {thinking.closer} {form.text if chat.tools else form.opener}"
-        super().__init__(model, chat, self._style_for(model, form), tags)
+        super().__init__(model, chat, self._style_for(model, chat, form), tags)
 
-    def _style_for(self, model: Traits, form: Format) -> Style:
+    def _style_for(self, model: Traits, chat: Chat, form: Format) -> Style:
         thinking = model.thinking
         own = [tag for tag in model.tags if tag in form.text and tag not in model.plain + form.stop]
         instructions = INSTRUCTIONS.replace("{example}", form.write([EXAMPLE]))
@@ -219,6 +221,7 @@ def _close_untagged(reader: Reader) -> Parse[bool]:
 class Generic(Tagged):
     """For a template that knows no tools: they, their calls and their results are plain text."""
 
-    def _style_for(self, model: Traits, form: Format) -> Style:
+    def _style_for(self, model: Traits, chat: Chat, form: Format) -> Style:
         quirks = replace(model.quirks, calls=False, results=False)
-        return replace(super()._style_for(model, form), quirks=quirks, nudge=NUDGE)
+        nudge = Nudge(GO_ON if len(chat.tools) > 1 else ANSWER, ANSWER)
+        return replace(super()._style_for(model, chat, form), quirks=quirks, nudge=nudge)
