@@ -1,6 +1,7 @@
 """Grammars, through llguidance: which tokens may follow each path of a tree."""
 
 import copy
+import json
 import math
 import re
 import time
@@ -37,7 +38,7 @@ class Vocabulary:
     @cached_property
     def _tokens(self) -> LLTokenizer:
         try:
-            source = self._tokenizer.backend_tokenizer.to_str()
+            source = _source(self._tokenizer.backend_tokenizer)
             return LLTokenizer(source, self.size, sorted(self._tokenizer.eos_token_ids))
         except (AttributeError, ValueError) as error:
             raise RequestError(
@@ -225,6 +226,21 @@ def _check_size(lark: str) -> None:
     else:
         return
     raise RequestError(problem, code="invalid_schema")
+
+
+def _source(tokenizer: Any) -> str:
+    """llguidance keeps any added token in angle brackets out of text, even Gemma's `<td>`."""
+    words = {
+        token.content
+        for token in tokenizer.get_added_tokens_decoder().values()
+        if not token.special and re.fullmatch(r"</?[a-z0-9]+>", token.content)
+        if tokenizer.model.token_to_id(token.content) is not None
+    }
+    if not words:
+        return str(tokenizer.to_str())
+    source = json.loads(tokenizer.to_str())
+    source["added_tokens"] = [t for t in source["added_tokens"] if t["content"] not in words]
+    return json.dumps(source)
 
 
 def _compile(lark: str, tokens: LLTokenizer) -> LLMatcher:

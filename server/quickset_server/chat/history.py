@@ -21,7 +21,8 @@ class Quirks:
     system_in_loop: bool = False  # also when the last message is a result
     later_system: bool = False
     repeats: bool = False  # two turns of one speaker in a row
-    any_start: bool = False  # the assistant before the user, or no user at all
+    assistant_first: bool = False
+    no_user: bool = False
     empty_turn: bool = False
     calls: bool = False
     parallel_calls: bool = False
@@ -149,7 +150,10 @@ def _alternating(turns: Sequence[Json], quirks: Quirks) -> list[Json]:
         follows_moved = is_moved
     joined = [_joined(group) for group in groups]
     first = len(system_texts(joined))
-    if not quirks.any_start and [turn["role"] for turn in joined[first : first + 1]] != ["user"]:
+    roles = [turn["role"] for turn in joined[first:]]
+    if not (quirks.no_user or "user" in roles) or (
+        roles[:1] == ["assistant"] and not quirks.assistant_first
+    ):
         joined.insert(first, message("user", ""))
     return joined
 

@@ -177,7 +177,6 @@ def test_a_call_that_is_cut_off(serve, name):
 
 @pytest.mark.parametrize("name", [*NATIVE, "glm"])
 def test_a_call_that_the_model_opens_is_held_to_a_tool(serve, name):
-    """The drafter knows the wrong call, so the tree runs past the trigger without a mask."""
     written = write_call(name, "Home", {"type": "object", "properties": {"size": "string"}})
     tools = [tool("Home", Home.model_json_schema() | {"additionalProperties": False})]
     tools[0]["function"]["parameters"]["$defs"]["Pet"]["additionalProperties"] = False
@@ -186,6 +185,14 @@ def test_a_call_that_the_model_opens_is_held_to_a_tool(serve, name):
     )
     assert called == "Home"
     Home.model_validate_json(arguments)
+
+
+def test_guesses_beyond_the_trigger_are_not_taken(serve):
+    """The drafter knows the wrong call, so the tree runs past the opener without a mask."""
+    server = serve("hermes", "So.<tool_call>oops</tool_call>")
+    fields = {"tools": [tool("ping", {"properties": {}})], "parallel_tool_calls": False}
+    _, text, [(called, _)], reason = ask(server, **fields)
+    assert (text, called, reason) == ("So.", "ping", "tool_calls")
 
 
 def test_free_text_needs_no_mask(serve):

@@ -70,6 +70,19 @@ def test_nothing_vanishes_and_nothing_is_refused(name):
     assert "Reads." in prompt
 
 
+@pytest.mark.parametrize(
+    ("condition", "users"),
+    [
+        ("false", [1, 0]),
+        ("loop.first and m.role == 'assistant'", [2, 0]),
+        ("loop.last and m.role == 'system'", [1, 1]),
+    ],
+)
+def test_a_user_turn_is_made_up_only_for_a_template_that_needs_it(condition, users):
+    starts = [message("assistant", "Hello"), USER], [message("system", "Greet.")]
+    assert [Model(refusing(condition)).prompt(start).count("user") for start in starts] == users
+
+
 def test_each_result_follows_its_own_call_if_a_turn_holds_one():
     prompt = Model(TEMPLATES["shows one call"]).prompt(loop(), tools=[TOOL])
     assert shows(prompt, '"A"', "GOT-1", '"B"', "GOT-2")

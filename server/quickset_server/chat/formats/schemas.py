@@ -94,7 +94,9 @@ def standalone(part: Json, root: Json, follow: bool = True) -> Json:
     references: list[str] = []
 
     def relinked(schema: Json, _: str = "") -> Json:
-        schema = mapped({k: v for k, v in schema.items() if k not in DEFINITIONS}, relinked)
+        # Without their notes, most parts are the same few schemas, which are compiled once.
+        kept = {key: schema[key] for key in schema if key not in NOTES and key not in DEFINITIONS}
+        schema = mapped(kept, relinked)
         if "$ref" in schema:
             target(root, reference := schema["$ref"])
             references.extend({reference}.difference(references))
