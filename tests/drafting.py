@@ -13,7 +13,7 @@ from quickset_engine.speculation.drafters import Ask
 FIXTURES = Path(__file__).parent / "fixtures" / "drafters"
 BLOCKS = ["dflash", "dflash2", "dflash-deepspec", "lilicorr-nvfp4"]
 BLOCKS += ["dspark-deepspec", "dspark-modelopt", "dspark-speculators"]
-DRAFTERS = [*BLOCKS, "mtp", "mtp-experts"]
+DRAFTERS = [*BLOCKS, "mtp", "mtp-experts", "eagle3", "eagle3-normed"]
 
 
 def expected(name):

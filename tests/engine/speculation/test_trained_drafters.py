@@ -20,11 +20,12 @@ from quickset_engine.speculation.builder import Node
 from quickset_engine.speculation.drafters import MAX_QUEUED, Ask
 from quickset_engine.speculation.drafters.trained import load_trained
 from quickset_engine.speculation.drafters.trained.config import BlockConfig, Reach
+from quickset_engine.speculation.drafters.trained.eagle import EagleConfig
 from quickset_engine.speculation.drafters.trained.lattice import LEAST
 from quickset_engine.tree import MAX_ROWS, Tree
 
 TEXT, PROMPT = expected("dflash")["text"], expected("dflash")["prompt"]
-STATES = ["dflash", "dflash2", "dspark-deepspec", "lilicorr-nvfp4", "mtp"]  # each kind of context
+STATES = ["dflash", "dflash2", "dspark-deepspec", "lilicorr-nvfp4", "mtp", "eagle3"]  # of each kind
 
 
 @pytest.fixture(scope="module")
@@ -413,6 +414,38 @@ def test_mtp_in_its_other_layouts(load, tmp_path):
     for index, tensors in enumerate([converted, separate]):
         folder = write(tmp_path / str(index), config, tensors)
         assert_as_reference(*load("mtp", folder), "mtp-experts")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"architectures": ["LlamaForCausalLMEagle3"]},
+        {"architectures": ["LlamaForCausalLM"]},
+        {"architectures": ["Eagle3LlamaForCausalLM"]},
+        {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 1, 0]}},
+    ],
+)
+def test_eagle_in_its_other_dialects(load, tmp_path, changes):
+    """A flat config, and one layer that is called the middle one."""
+    config, tensors = stored("eagle3")
+    config = config["transformer_layer_config"] | {"draft_vocab_size": 96} | changes
+    tensors = {name.replace("layers.0.", "midlayer."): t for name, t in tensors.items()}
+    assert_as_reference(*load("eagle3", write(tmp_path, config, tensors)), "eagle3")
+
+
+def test_eagle_taps_an_early_a_middle_and_a_late_layer():
+    """The outputs of these are the inputs of layers 2, 18 and 33."""
+    assert EagleConfig.read(stored("eagle3")[0], target_layers=36).taps == (1, 17, 32)
+
+
+def test_eagle_borrows_the_targets_embedding(load, tmp_path):
+    config, tensors = stored("eagle3")
+    del tensors["embed_tokens.weight"]
+    found, table = [], stored("qwen3")[1]["model.embed_tokens.weight"]
+    for index, own in enumerate([{}, {"embed_tokens.weight": table}]):
+        engine, drafter = load("eagle3", write(tmp_path / str(index), config, tensors | own))
+        found.append(guesses(drafter, start(engine, PROMPT))[()])
+    assert found[0] == pytest.approx(found[1], abs=1e-5)
 
 
 def test_auto_uses_the_targets_own_mtp_head(make_engine, target_of, tmp_path):

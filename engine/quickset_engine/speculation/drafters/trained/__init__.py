@@ -13,6 +13,7 @@ from . import assistant, mtp
 from .block import BlockDrafter
 from .config import BlockConfig, Settings
 from .context import MAX_QUEUED
+from .eagle import EagleConfig, EagleDrafter, is_eagle
 from .weights import read_tensors
 
 __all__ = ["MAX_QUEUED", "has_mtp_head", "load_trained"]
@@ -36,19 +37,23 @@ def load_trained(
     bits = BITS if target.bits else None
     if draft.config.get("model_type") in assistant.MODEL_TYPES:
         return assistant.load(draft, target, model, backend, bits)
+    assert isinstance(model, TreeModel)
+    config: EagleConfig | BlockConfig | None = None
     with draft.reading("config.json"):
-        config = BlockConfig.read(draft.config) if Settings(draft.config).taps else None
+        if is_eagle(draft.config):
+            config = EagleConfig.read(draft.config, model.num_layers)
+        elif Settings(draft.config).taps:
+            config = BlockConfig.read(draft.config)
     if not (config or _is_mtp(draft, target)):
         return None
-    assert isinstance(model, TreeModel)
     _require_fit(draft, target, model, config)
     with draft.reading("weights"):
         tensors = read_tensors(draft.folder)
-        return (
-            BlockDrafter(config, tensors, model, backend, bits)
-            if config
-            else mtp.MtpDrafter(draft.text_config, mtp.arrange(tensors), model, backend, bits)
-        )
+        if isinstance(config, EagleConfig):
+            return EagleDrafter(config, tensors, model, backend, bits)
+        if config:
+            return BlockDrafter(config, tensors, model, backend, bits)
+        return mtp.MtpDrafter(draft.text_config, mtp.arrange(tensors), model, backend, bits)
 
 
 def _is_mtp(draft: Checkpoint, target: Checkpoint) -> bool:
@@ -61,7 +66,10 @@ def _is_mtp(draft: Checkpoint, target: Checkpoint) -> bool:
 
 
 def _require_fit(
-    draft: Checkpoint, target: Checkpoint, model: TreeModel, config: BlockConfig | None
+    draft: Checkpoint,
+    target: Checkpoint,
+    model: TreeModel,
+    config: EagleConfig | BlockConfig | None,
 ) -> None:
     stated: Mapping[str, object] = config.settings.values if config else draft.text_config
     width, layers = model.embed(mx.array([0])).shape[-1], model.num_layers

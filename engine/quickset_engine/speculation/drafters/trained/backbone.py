@@ -28,7 +28,7 @@ class Attention(nn.Module):
         self.q_proj, self.o_proj = linear(width, heads * dim), linear(heads * dim, width)
         self.k_proj, self.v_proj = linear(width, kv_heads * dim), linear(width, kv_heads * dim)
         self.q_norm, self.k_norm = nn.RMSNorm(dim, config.eps), nn.RMSNorm(dim, config.eps)
-        self.rope = _rope(settings, dim)
+        self.rope = rope_for(settings, dim)
         if has_sinks:
             self.attention_sink_bias = mx.zeros(heads)
 
@@ -48,7 +48,7 @@ class Attention(nn.Module):
         return x.reshape(1, len(x), -1, self.dim).swapaxes(1, 2)
 
 
-def _rope(settings: Settings, dim: int) -> Callable[..., mx.array]:
+def rope_for(settings: Settings, dim: int) -> Callable[..., mx.array]:
     """Over the whole head, even where the config repeats the target's partial_rotary_factor."""
     stated = settings.get("rope_parameters", default={})
     stated = stated.get("sliding_attention", stated)  # speculators uses these for all layers

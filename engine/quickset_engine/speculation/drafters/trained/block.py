@@ -70,8 +70,7 @@ class BlockDrafter(TappingDrafter):
         self.name, self.taps = config.kind, config.taps
         self._config, self._target, self._backend = config, target, backend
         self._target_dtype = target.embed(mx.array([0])).dtype
-        # They were trained in bfloat16, whose range float16 lacks.
-        self._dtype = mx.bfloat16 if self._target_dtype == mx.float16 else self._target_dtype
+        self._dtype = weights.dtype_beside(self._target_dtype)
         self._module, tensors = build(config, published)
         published.clear()
         weights.install(self._module, tensors, self._dtype, backend, bits)
@@ -80,9 +79,7 @@ class BlockDrafter(TappingDrafter):
             owners = (m for m in target.module.modules() if hasattr(m, "embed_scale"))
             self._scale *= next((owner.embed_scale for owner in owners), 1)
         if "d2t" in self._module:
-            tokens = self._tokens_of(mx.arange(config.draft_vocab))
-            if tokens.min() < 0 or tokens.max() >= config.vocab:
-                raise ValueError("its d2t leads out of the vocabulary")
+            self._tokens = weights.tokens_of(self._module.d2t, config.vocab)
         windows = [layer.window for layer in config.layers]
         width = len(config.taps) * config.width
         super().__init__(windows, width, self._dtype, needs_newest=config.kind == "lilicorr")
@@ -152,8 +149,7 @@ class BlockDrafter(TappingDrafter):
         return logits
 
     def _tokens_of(self, ids: mx.array) -> mx.array:
-        """d2t holds offsets, not tokens."""
-        return (ids + self._module.d2t[ids]).astype(mx.int32) if "d2t" in self._module else ids
+        return self._tokens[ids] if "d2t" in self._module else ids
 
     def _perturb(
         self, sampler: Sampler | None, context: TappedContext

@@ -10,15 +10,12 @@ import mlx.nn as nn
 from mlx_lm.models import qwen3_5
 
 from ....backends import Backend
-from ....models import Segment
 from ....models.passes import Pass
 from ....models.tree_model import TreeModel
-from ....tree import Tree
-from ...builder import Node
 from ..interface import Ask
 from . import weights
 from .config import Json
-from .context import TappedContext, TappingDrafter
+from .levels import LevelDrafter
 from .offers import offer_best
 from .weights import Tensors
 
@@ -82,14 +79,8 @@ def _stack_experts(tensors: Tensors) -> Tensors:
     return tensors | {name: mx.stack([s[i] for i in sorted(s)]) for name, s in stacks.items()}
 
 
-class MtpDrafter(TappingDrafter):
-    """Row t of the context pairs the target's hidden state t with token t + 1.
-
-    So the root's row is the last uncomputed one. A guess's row takes its parent's output instead.
-    """
-
+class MtpDrafter(LevelDrafter):
     name = "mtp"
-    breadth = 4
 
     def __init__(
         self,
@@ -107,41 +98,8 @@ class MtpDrafter(TappingDrafter):
         windows = [None] * len(self._module.layers)
         super().__init__(windows, text_config["hidden_size"], dtype, needs_newest=True)
 
-    def step(self, asks: Sequence[Ask]) -> None:
-        contexts: list[TappedContext] = [seq.drafting[self.name] for seq, _ in asks]
-        # Another source's guesses come in runs. Their tokens are known, so no level needs a wait.
-        while work := [w for w in map(self._next_level, asks, contexts) if w]:
-            segments, inputs, levels = zip(*work, strict=True)
-            for (context, nodes), y in zip(levels, self._run(segments, inputs), strict=True):
-                for index, node in enumerate(nodes, -len(nodes)):
-                    context.grown[node] = (context.cache.rows + index, y[index][None])
+    def _forward(self, hidden: mx.array, current: Pass) -> mx.array:
+        return self._module(self._target.embed(current.tokens), hidden, current)
 
-        outputs = [c.grown[n][1] for c, ask in zip(contexts, asks, strict=True) for n in ask.nodes]
-        offer_best(self.name, asks, self._target.head(mx.concatenate(outputs)), self._backend)
-
-    def _next_level(
-        self, ask: Ask, context: TappedContext
-    ) -> tuple[Segment, mx.array, tuple[TappedContext, list[Node]]] | None:
-        """The nodes whose parents have run, with their segment and their hidden inputs."""
-        grown = context.grown
-        ready = [n for n in ask.nodes if n not in grown and (not n.parent or n.parent in grown)]
-        if not ready:
-            return None
-        guesses = [(node.token, grown[node.parent]) for node in (*grown, *ready) if node.parent]
-        trunk = Tree.chain(ask.seq.tokens[context.cache.length + 1 :])
-        tree = Tree(
-            (*trunk.tokens, *(token for token, _ in guesses)),
-            (*trunk.parents, *(row for _, (row, _) in guesses)),
-        )
-        context.num_computed = len(trunk)
-        inputs = [y for _, (_, y) in guesses[-len(ready) :]] or [context.uncomputed]
-        return Segment(context.cache, tree, len(ready)), mx.concatenate(inputs), (context, ready)
-
-    def compute(self, context: TappedContext, tokens: Sequence[int], count: int) -> None:
-        following = Tree.chain(tokens[context.cache.length + 1 :][:count])
-        self._run([Segment(context.cache, following, outputs=0)], [context.uncomputed[:count]])
-
-    def _run(self, segments: Sequence[Segment], inputs: Sequence[mx.array]) -> list[mx.array]:
-        current = Pass(segments, self._backend)
-        hidden = mx.concatenate(list(inputs))[None]
-        return current.finish(self._module(self._target.embed(current.tokens), hidden, current))
+    def _offer(self, asks: Sequence[Ask], outputs: mx.array) -> None:
+        offer_best(self.name, asks, self._target.head(outputs), self._backend)

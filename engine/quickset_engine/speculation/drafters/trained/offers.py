@@ -12,11 +12,27 @@ from ..interface import Ask
 from .lattice import WIDTH, hopeful
 
 
-def offer_best(name: str, asks: Sequence[Ask], logits: mx.array, backend: Backend) -> None:
-    """`logits` has a row for each node. They are ranked as the target's will be, in one wait."""
+def offer_best(
+    name: str,
+    asks: Sequence[Ask],
+    logits: mx.array,
+    backend: Backend,
+    tokens: mx.array | None = None,
+) -> None:
+    """`logits` has a row for each node. They are ranked as the target's will be, in one wait.
+
+    `tokens` names their columns, if the vocabulary is reduced.
+    """
     tables = []
     for seq, nodes in asks:
         own, logits = logits[: len(nodes)], logits[len(nodes) :]
+        if tokens is not None:
+            if seq.sampler.is_greedy and not seq.sampler.needs_paths:
+                columns, qs = backend.top(own, WIDTH)
+                tables.append((tokens[columns], qs))
+                continue
+            spread = mx.full((len(nodes), seq.vocab), -mx.inf, own.dtype)
+            own = mx.put_along_axis(spread, tokens[None], own, axis=1)  # noise and masks go by id
         positions = [len(seq.tokens) + node.depth for node in nodes]
         paths = [node.path for node in nodes] if seq.sampler.needs_paths else ()
         tables.append(backend.top(seq.sampler.scores(backend, own, positions, paths), WIDTH))

@@ -55,6 +55,19 @@ def install(
             seam.wrap(layer, "__call__", lambda call, x, by=factors[path]: call(x) * by)
 
 
+def dtype_beside(target: mx.Dtype) -> mx.Dtype:
+    """Drafters were trained in bfloat16, whose range float16 lacks."""
+    return mx.bfloat16 if target == mx.float16 else target
+
+
+def tokens_of(d2t: mx.array, vocab: int) -> mx.array:
+    """The target's token for each id of a reduced vocabulary. d2t holds offsets."""
+    tokens = (mx.arange(len(d2t)) + d2t).astype(mx.int32)
+    if tokens.min() < 0 or tokens.max() >= vocab:
+        raise ValueError("its d2t leads out of the vocabulary")
+    return tokens
+
+
 def quantize(module: seam.Module, bits: int) -> None:
     """Lazily, and only the matrices that are still floats."""
 
