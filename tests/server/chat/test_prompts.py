@@ -101,7 +101,7 @@ def test_the_next_prompt_begins_with_what_the_model_wrote(name):
 def test_a_model_without_tools_is_asked_to_answer_once_it_repeats_itself():
     tools = [TOOL, Tool("remove", "", {})]
     prompt = Model(TEMPLATES["knows no tools"]).prompt(loop() + loop()[1:], tools=tools)
-    assert shows(prompt, "GOT-2", "If another step is left", "GOT-2", "Now answer")
+    assert shows(prompt, "GOT-2", "If another step is left", "GOT-2", "this result already")
 
 
 def test_an_id_that_the_model_wrote_is_shown_again():

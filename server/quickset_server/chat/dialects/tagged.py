@@ -26,6 +26,7 @@ If no tool is needed, answer as usual."""
 EXAMPLE = call("a1b2c3d4e", "the tool's name", {"a parameter": "its value"})
 ANSWER = "Now answer in plain words, using this result."
 GO_ON = "If another step is left, do it. Otherwise answer in plain words, using this result."
+STOP = "You have this result already. In one plain sentence, what does it say?"
 
 # A reply that is a call in plain JSON, which models of any format write now and then.
 UNTAGGED = (
@@ -223,5 +224,5 @@ class Generic(Tagged):
 
     def _style_for(self, model: Traits, chat: Chat, form: Format) -> Style:
         quirks = replace(model.quirks, calls=False, results=False)
-        nudge = Nudge(GO_ON if len(chat.tools) > 1 else ANSWER, ANSWER)
+        nudge = Nudge(GO_ON if len(chat.tools) > 1 else ANSWER, STOP)
         return replace(super()._style_for(model, chat, form), quirks=quirks, nudge=nudge)
