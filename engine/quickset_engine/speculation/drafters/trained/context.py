@@ -59,6 +59,7 @@ class TappedContext:
     def compute(self) -> None:
         """Make all rows but the newest history. Without a lag, that one gets its slots too."""
         if self._has_slots < self.length - self._lag:
+            self.keep(0)  # a step that no pass of the target followed has left its rows
             self._drafter.compute(self, self.tokens, len(self.uncomputed) - self._lag)
             self.keep(len(self.uncomputed) - 1)
             self._has_slots = self.length - self._lag
