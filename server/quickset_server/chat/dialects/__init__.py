@@ -4,8 +4,9 @@ from ..conversation import Chat
 from ..formats.reader import Reader
 from ..probes import Traits
 from .dialect import Dialect
+from .generic import Generic
 from .harmony import Harmony
-from .tagged import Generic, Tagged
+from .tagged import Tagged
 
 __all__ = ["Dialect", "Reader", "Traits", "dialect_for"]
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ..conversation import Chat, Json, Tool, call
 from ..formats.calls import Calls
@@ -10,12 +9,12 @@ from ..formats.format import JSON, Format
 from ..formats.reader import Parse, Reader
 from ..formats.rules import GAP, SPACE, TEXT, Rules, either
 from ..formats.values import Values
-from ..history import Nudge
 from ..probes import Traits
 from ..probes.known import HERMES
 from .dialect import Dialect, Thought
 from .prompt import Style
 from .trigger import Cue, Watch
+from .untagged import parse_untagged, untagged
 
 INSTRUCTIONS = """You can use these tools:
 {tools}
@@ -24,15 +23,6 @@ To use one, reply in exactly this form, once for each call:
 {example}
 If no tool is needed, answer as usual."""
 EXAMPLE = call("a1b2c3d4e", "the tool's name", {"a parameter": "its value"})
-ANSWER = "Now answer in plain words, using this result."
-GO_ON = "If another step is left, do it. Otherwise answer in plain words, using this result."
-STOP = "You have this result already. In one plain sentence, what does it say?"
-
-# A reply that is a call in plain JSON, which models of any format write now and then.
-UNTAGGED = (
-    r'\s*(?:```(?:json)?\s*)?\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?'
-    r'"name"\s*:\s*"(NAME)"\s*,\s*"(?:arguments|parameters)"\s*:'
-)
 
 
 class Tagged(Dialect):
@@ -83,17 +73,18 @@ class Tagged(Dialect):
         return f"{thought} {SPACE if thought else ''} {either(ways)}"
 
     def _triggered_rule(self, rules: Rules, tools: Sequence[Tool]) -> str:
+        """The lead tells the start: A in the answer, T in a thought, J as JSON, N by name."""
         form, end = self._form, self._end(rules)
         calls, after = self._calls_rule(rules, tools, form.head), f"{SPACE} {end}"
         if self.chat.parallel_calls and form.joint:
             more = rules.named(f"{rules.through(form.opener)} {calls}")
             after = rules.named(f"{more}* {TEXT} {end}")
-        untagged = either(
+        plain = either(
             f'"{tool.name}:" {GAP} {Values(rules, JSON, tool.parameters).arguments()}'
             for tool in tools
         )
         ways = [f'"A" {calls} {after}', f'"T" {calls} {SPACE} {end}']
-        ways.append(f'"J" {untagged} {GAP} "}}" {TEXT if form.needs_opener else SPACE}')
+        ways.append(f'"J" {plain} {GAP} "}}" {TEXT if form.needs_opener else SPACE}')
         if form.inner_tag:
             first, *rest = form.closing.split() or [""]
             closing = f"{rules.piece(first)} ({GAP} {rules.piece(' '.join(rest))})?"
@@ -105,7 +96,7 @@ class Tagged(Dialect):
         later = [Cue(opener, "later", "A")]
         if inner := re.escape(self._form.inner_tag):
             later.append(Cue(rf"{inner}((?:{self._names})[>\"])", "later", r"N\1"))
-        answer = [*later, Cue(r"\A" + UNTAGGED.replace("NAME", self._names), "later", r"J\1:")]
+        answer = [*later, Cue(r"\A" + untagged(self._names), "later", r"J\1:")]
         modes = {
             "start": [*answer, Cue(rf"\A\s*{re.escape(thinking.opener)}", "thought")],
             "thought": [
@@ -174,7 +165,7 @@ class Tagged(Dialect):
     def _parse_calls(self, reader: Reader) -> Parse[None]:
         form, is_free = self._form, not self.chat.limits_answer
         if is_free and not self._prompt.begun:
-            yield from self._parse_untagged(reader)
+            yield from parse_untagged(reader, self._names, not form.needs_opener)
         while True:
             starts = [form.opener]
             if form.inner_tag and not reader.calls:
@@ -191,38 +182,3 @@ class Tagged(Dialect):
             else:
                 reader.say(reader.text[start:inside])
                 reader.at = inside
-
-    def _parse_untagged(self, reader: Reader) -> Parse[None]:
-        """Where that is not the model's format, it has to be the whole reply."""
-        start = reader.at
-        found = yield from reader.match(UNTAGGED.replace("NAME", self._names))
-        if found and not self._form.needs_opener:
-            reader.start_call(found[1])
-            reader.in_call = not (yield from reader.json_value(reader.add_arguments))
-            yield from _close_untagged(reader)
-            return
-        pieces: list[str] = []
-        if found and (yield from reader.json_value(pieces.append)):
-            is_closed = yield from _close_untagged(reader)
-            if is_closed and not reader.rest:
-                reader.start_call(found[1])
-                reader.add_arguments("".join(pieces))
-                reader.in_call = False
-                return
-        reader.at = start
-
-
-def _close_untagged(reader: Reader) -> Parse[bool]:
-    is_closed = yield from reader.accept("}")
-    yield from reader.accept("```")
-    yield from reader.skip_space()
-    return bool(is_closed)
-
-
-class Generic(Tagged):
-    """For a template that knows no tools: they, their calls and their results are plain text."""
-
-    def _style_for(self, model: Traits, chat: Chat, form: Format) -> Style:
-        quirks = replace(model.quirks, calls=False, results=False)
-        nudge = Nudge(GO_ON if len(chat.tools) > 1 else ANSWER, STOP)
-        return replace(super()._style_for(model, chat, form), quirks=quirks, nudge=nudge)

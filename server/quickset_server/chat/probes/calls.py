@@ -17,6 +17,7 @@ from .template import NAMES, QUESTION, RESULT, TEXT, TOOLS, USER, Template, betw
 FIRST: Json = {"qs_a": "QsOne", "qs_b": 7391, "qs_c": "QsTwo"}
 SECOND: Json = {"qs_a": "QsThree"}
 CHECK = {"qs_a": "a <b\n c", "qs_d": {"e": [1, True]}}
+CHECK_SCHEMA = {"properties": {"qs_a": {"type": "string"}, "qs_d": {"type": "object"}}}
 UNTAGGED = "<|python_tag|>"  # Llama's, which it mostly leaves out
 
 
@@ -109,15 +110,12 @@ def from_example(text: str, plain: str = "") -> Format | None:
 
 def _read(form: Format, text: str) -> list[Json]:
     def parse(reader: Reader) -> Parse[None]:
-        yield from Calls(form, [replace(TOOLS[0], parameters=_OPEN)]).parse(reader)
+        yield from Calls(form, [replace(TOOLS[0], parameters=CHECK_SCHEMA)]).parse(reader)
 
     answer = Answer()
     for event in Reader(parse).feed(text.partition(form.opener)[2] or text, is_last=True):
         answer.add(event)
     return [decoded(call.arguments) for call in answer.calls]
-
-
-_OPEN = {"properties": {"qs_a": {"type": "string"}, "qs_d": {"type": "object"}}}
 
 
 def _shared_start(one: str, other: str) -> str:

@@ -1,0 +1,21 @@
+"""For a template that knows no tools: they, their calls and their results are plain text."""
+
+from dataclasses import replace
+
+from ..conversation import Chat
+from ..formats.format import Format
+from ..history import Nudge
+from ..probes import Traits
+from .prompt import Style
+from .tagged import Tagged
+
+ANSWER = "Now answer in plain words, using this result."
+GO_ON = "If another step is left, do it. Otherwise answer in plain words, using this result."
+STOP = "You have this result already. In one plain sentence, what does it say?"
+
+
+class Generic(Tagged):
+    def _style_for(self, model: Traits, chat: Chat, form: Format) -> Style:
+        quirks = replace(model.quirks, calls=False, results=False)
+        nudge = Nudge(GO_ON if len(chat.tools) > 1 else ANSWER, STOP)
+        return replace(super()._style_for(model, chat, form), quirks=quirks, nudge=nudge)
