@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import tiny
+from drafting import FIXTURES
 from helpers import SMALL
 from quickset_engine import LoadError
 from quickset_engine.models import catalog
@@ -33,11 +34,10 @@ def test_a_missing_model_gets_one_line(home, tmp_path):
     assert line == f"quickset: {tmp_path}/absent is not a folder"
 
 
-def test_another_vocabulary_gets_one_line(home, checkpoint, tmp_path):
-    drafter = tiny.write_model(tmp_path)
-    tiny.write_tokenizer(tmp_path, words=tiny.WORDS[::-1])  # of the same size
+def test_a_drafter_that_does_not_fit_gets_one_line(home, checkpoint):
+    drafter = FIXTURES / "dflash"
     line = failure(home, "--port", "0", "--model", checkpoint(), "--drafter", drafter)
-    assert "another vocabulary" in line
+    assert "does not fit" in line
 
 
 def test_a_busy_port_gets_one_line(home, checkpoint):

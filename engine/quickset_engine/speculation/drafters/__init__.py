@@ -14,6 +14,7 @@ from .interface import Ask, Drafter
 from .ladder import candidates
 from .lookup import LookupDrafter
 from .trained import MAX_QUEUED, has_mtp_head, load_trained
+from .translator import Translator
 from .watch import Watch
 
 __all__ = ["MAX_QUEUED", "Ask", "Drafter", "Watch", "candidates", "load_drafters"]
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 CACHED_BYTES = 32 << 20  # smaller weights stay in the processor's cache
 USUAL_CONTEXT = 8192
+SAME = 0.99  # of two vocabularies
 
 
 def load_drafters(
@@ -57,16 +59,21 @@ def load_drafters(
 
 
 def _draft_model(draft: Checkpoint, target: Checkpoint, backend: Backend) -> Drafter:
-    ours, theirs = draft.tokenizer.get_vocab(), target.tokenizer.get_vocab()
-    if ours != theirs:
-        shared = len(ours.items() & theirs.items())
-        raise LoadError(
-            f"the drafter {draft.name} has another vocabulary than {target.name}:"
-            f" of its {len(ours)} tokens and the model's {len(theirs)}, {shared} match"
-        )
     # On the CPU kernels a step costs what reading the weights does, and 8 bits guess as well as 16.
     if backend.traits.packs_weights and not draft.bits and draft.weight_bytes > CACHED_BYTES:
         draft.quantize(8)
     if (model := load_model(draft, backend)).no_trees:
         raise LoadError(f"{draft.name} cannot draft trees, because {model.no_trees}")
-    return ModelDrafter(model, backend, min(draft.vocab, target.vocab))
+    if _share_ids(draft, target):
+        return ModelDrafter(model, backend, min(draft.vocab, target.vocab), draft.context)
+    with draft.reading("tokenizer"):
+        return Translator(model, backend, draft, target)
+
+
+def _share_ids(draft: Checkpoint, target: Checkpoint) -> bool:
+    """Within a family, the vocabularies often differ in a few control tokens."""
+    sizes = len(draft.tokenizer), len(target.tokenizer)
+    if min(sizes) < SAME * max(sizes):
+        return False
+    shared = draft.tokenizer.get_vocab().items() & target.tokenizer.get_vocab().items()
+    return len(shared) >= SAME * max(sizes)
