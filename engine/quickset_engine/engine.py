@@ -222,6 +222,8 @@ class Engine:
     def _next_chunk(self, seq: Seq, chunks: list[Chunk]) -> Updates:
         started, is_new = time.perf_counter(), seq.status is Status.ADMITTED
         self.scheduler.start_prefill(seq)
+        if not seq.is_prefilling:  # it was preempted, and has found all its state again
+            return []
         chunks.append(Chunk(seq, self.model.memory, self.num_running > 1, started))
         return [(seq, update) for update in chunks[0].progress() if is_new]
 

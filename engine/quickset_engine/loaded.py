@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Iterable
 
 import mlx.core as mx
 
@@ -15,7 +16,8 @@ from .models.tree_model import TreeModel
 from .options import Options
 from .request import ModelInfo, ms_since
 from .sampling.settings import recommended
-from .scheduling.memory import Memory
+from .scheduling.fit import Choice, Fit, open_checkpoint
+from .scheduling.memory import Memory, size_text
 from .speculation.budget import Budget, BudgetFile, Costs, measure_costs
 from .speculation.drafters import Drafter, load_drafters
 from .speculation.planner import Planner
@@ -29,25 +31,27 @@ class LoadedModel:
 
     def __init__(self, name: str, options: Options, backend: Backend | None = None) -> None:
         self.options = options
-        self.checkpoint = checkpoint = Checkpoint(name)
+        outline = open_checkpoint(name, options, config_only=True)
+        self.backend = backend = backend or load_backend(options.kernels, options.home)
+        if not outline.weight_bytes:  # refuse before a download
+            Fit(outline, options, backend.traits).alone.require_room()
+        self.checkpoint = checkpoint = open_checkpoint(name, options)
         self._stamp = files_stamp(checkpoint.folder)  # before any weight is read
-        if options.quantize:
-            checkpoint.quantize(options.quantize)
-        if (context := options.context or checkpoint.context) > checkpoint.context:
-            raise LoadError(f"the context of {name} is {checkpoint.context}, not {context}")
         self.tokenizer = tokenizer = checkpoint.tokenizer
         self.vocabulary = checkpoint.vocabulary
-        self.backend = backend = backend or load_backend(options.kernels, options.home)
-        self.memory = memory = Memory(options.memory, checkpoint, context, backend)
-        memory.require(checkpoint.weight_bytes)
+        fit = Fit(checkpoint, options, backend.traits)
+        fit.alone.require_room()
+        mx.set_cache_limit(fit.alone.buffer_cache)  # or freed buffers stay until memory is full
         if options.wire:
-            machine.wire_memory(memory.limit)
+            machine.wire_memory(fit.alone.limit)
 
+        before = mx.get_active_memory()
         self.target = target = load_model(checkpoint, backend)
         if target.no_trees:
             log.warning("Serving %s by plain decoding, because %s", name, target.no_trees)
-        choice = "none" if target.no_trees else options.drafter
-        drafter, self.drafters = load_drafters(choice, checkpoint, target, backend, memory.require)
+        drafter, self.drafters = self._load_drafters(
+            [fit.plain] if target.no_trees else fit.choices()
+        )
         if options.kv_bits:
             if not isinstance(target, TreeModel):
                 raise LoadError(f"--kv-bits cannot go with {name}, because {target.no_trees}")
@@ -55,12 +59,20 @@ class LoadedModel:
             self.time_pass(2)  # so that the kernels meet such slots before any request does
         backend.trials.close()
         holders: list[Model | Drafter] = [target, *self.drafters]
-        memory.allot(lambda tokens, rows: sum(h.footprint(tokens, rows) for h in holders))
+        weights, footprints = (
+            max(0, mx.get_active_memory() - before),
+            [h.footprint for h in holders],
+        )
+        self.memory = memory = Memory(options, backend.traits, fit.shape, weights, footprints)
+        memory.require_room()
+        if memory.capacity < memory.context:
+            limit = size_text(memory.limit)
+            log.warning("%s of memory holds %d tokens of context", limit, memory.capacity)
         self.row_counts = range(1, MAX_ROWS + 1)
         self.info = ModelInfo(
             checkpoint.name,
             drafter,
-            context,
+            memory.context,
             memory.capacity,
             checkpoint.vocab,
             backend.name,
@@ -90,7 +102,7 @@ class LoadedModel:
             drafter = files_stamp(Checkpoint(info.drafter).folder) if names else None
             facts = self._stamp, self.checkpoint.bits, options.kv_bits, self.target.no_trees
             kernels = info.kernels, sorted(info.fallbacks), machine.arithmetic(), machine.versions()
-            key = setup_key([*facts, *kernels, names, drafter])
+            key = setup_key([*facts, *kernels, names, drafter, self._drafter_bits])
             disk = Disk(root_under(options.home), key, info.name, options.disk_cache)
         return PrefixStore(not self._rewinds, disk)
 
@@ -103,6 +115,18 @@ class LoadedModel:
         (logits,) = self.target.forward([Segment(self.target.new_cache(), tree, rows)])
         mx.eval(self.backend.top(logits, 1)[0])
         return ms_since(start)
+
+    def _load_drafters(self, choices: Iterable[Choice]) -> tuple[str, list[Drafter]]:
+        for name, bits, memory in choices:
+            try:
+                memory.require_room()
+                self._drafter_bits = bits
+                return name, load_drafters(name, bits, self.checkpoint, self.target, self.backend)
+            except LoadError as error:
+                if self.options.drafter != "auto":
+                    raise
+                log.warning("Not drafting with %s: %s", name, error)
+        return "none", []
 
     def _budget_file(self) -> BudgetFile:
         checkpoint = self.checkpoint

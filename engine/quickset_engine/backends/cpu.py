@@ -1,7 +1,7 @@
 """Builds the CPU kernels, and takes each one that passes its check."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -36,11 +36,14 @@ def with_kernels(backend_name: str, kernels: Mapping[str, Callable[..., Any]]) -
             log.warning("The %s kernel failed its check, so its reference runs: %s", name, cause)
         else:
             passed[name] = kernel
-    traits = Traits(
-        prefill_rows=192 if "matrix" in passed else Traits.prefill_rows,
-        fused_attention="attention" in passed,
-        fused_layers={"project_heads", "feed_forward"} <= passed.keys(),
-        packs_weights="matrix" in passed,
+    return replace(backend, traits=traits_with(passed), **passed)
+
+
+def traits_with(kernels: Collection[str]) -> Traits:
+    return Traits(
+        prefill_rows=192 if "matrix" in kernels else Traits.prefill_rows,
+        fused_attention="attention" in kernels,
+        fused_layers="project_heads" in kernels and "feed_forward" in kernels,
+        packs_weights="matrix" in kernels,
         eval_after=(1, 6),
     )
-    return replace(backend, traits=traits, **passed)

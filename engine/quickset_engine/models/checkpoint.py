@@ -1,6 +1,5 @@
 """Reads a model's folder with mlx-lm."""
 
-import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -16,16 +15,15 @@ from ..grammar import Vocabulary
 from . import metadata
 from .locating import WEIGHTS, locate
 
-log = logging.getLogger(__name__)
-
 GROUP_SIZE = 64
 
 
 class Checkpoint:
     """A folder with a config, weights and a tokenizer. Code in it is never run."""
 
-    def __init__(self, name: str) -> None:
-        self.name, self.folder = locate(name)
+    def __init__(self, name: str, config_only: bool = False) -> None:
+        """With `config_only`, nothing else is fetched or has to be there."""
+        self.name, self.folder = locate(name, config_only)
         with self.reading("config.json"):
             self.config: dict[str, Any] = utils.load_config(self.folder)
             self.text_config: dict[str, Any] = self.config.get("text_config") or self.config
@@ -55,7 +53,7 @@ class Checkpoint:
 
     def quantize(self, bits: int) -> None:
         """Have the weights quantised as they are read, as `mlx_lm.convert` would store them."""
-        if self.bits is None:
+        if self.bits in (None, self._quantize_to):
             self._quantize_to = bits
         elif self.bits != bits:
             raise LoadError(f"{self.name} is quantised to {self.bits} bits already, not {bits}")
@@ -75,7 +73,6 @@ class Checkpoint:
             rope = metadata.rope_settings(self.config)
             model, config = utils.load_model(folder, lazy=True, model_config=rope)
         if self._quantize_to:
-            log.info("Quantising %s to %d bits", self.name, self._quantize_to)
             with redirect_stdout(None):
                 utils.quantize_model(model, config, GROUP_SIZE, self._quantize_to)
         return model

@@ -7,11 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import (
+    EntryNotFoundError,
     GatedRepoError,
     HFValidationError,
     IncompleteSnapshotError,
+    LocalEntryNotFoundError,
     RepositoryNotFoundError,
 )
 
@@ -30,7 +32,7 @@ SHARD = re.compile(r"(model.*-)(\d+)(-of-(\d+)\.safetensors)")
 USE_SAFETENSORS = "Use a safetensors copy of the model, such as mlx-community's or the original"
 
 
-def locate(name: str) -> tuple[str, Path]:
+def locate(name: str, config_only: bool = False) -> tuple[str, Path]:
     """A model's full name and its folder. A repository that is not all here is downloaded."""
     path = Path(name).expanduser()
     entry = CACHE_ENTRY.fullmatch(path.name)
@@ -48,7 +50,9 @@ def locate(name: str) -> tuple[str, Path]:
     else:
         page = PAGE.fullmatch(name)
         name = "/".join(entry.groups()) if entry else page[1] if page else repository(name)
-        folder = _fetch(name)
+        folder = _fetch_config(name) if config_only else _fetch(name)
+    if config_only and (folder / "config.json").is_file():
+        return name, folder
     if problem := _problem(folder, name):
         raise LoadError(f"{name} {problem}")
     return name, folder
@@ -86,6 +90,25 @@ def _fetch(name: str, cache: Path | None = None, revision: str | None = None) ->
             raise LoadError(f"{name} {problem}, and Hugging Face cannot be reached") from error
         log.warning("Using the copy in the cache as it is. %s", one_line(error))
         return partial  # another tool chose its files
+
+
+def cached_config(name: str) -> Path | None:
+    """The folder in the Hugging Face cache that has a repository's config, if any has."""
+    with suppress(HFValidationError):
+        if isinstance(path := try_to_load_from_cache(name, "config.json"), str):
+            return Path(path).parent
+    return None
+
+
+def _fetch_config(name: str) -> Path:
+    try:
+        return cached_config(name) or Path(hf_hub_download(name, "config.json")).parent
+    except EntryNotFoundError as error:
+        if isinstance(error, LocalEntryNotFoundError):
+            raise LoadError(_cannot_fetch(name, error)) from error
+        return _fetch(name)  # it is no model, and its other files say what it is
+    except Exception as error:
+        raise LoadError(_cannot_fetch(name, error)) from error
 
 
 def _only_snapshot(entry: Path) -> str | None:

@@ -1,6 +1,7 @@
 """Facts that a checkpoint may state in several places, all of which count."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -49,3 +50,9 @@ def rope_settings(config: Config) -> Config:
 
 def _kind(rope: Config) -> str:
     return str(rope.get("rope_type") or rope.get("type") or "default")
+
+
+def number(config: Mapping[str, Any], *keys: str) -> int:
+    """The first of these that is stated, or 0. A few families state one for each layer."""
+    value = next(filter(None, map(config.get, keys)), 0)
+    return int(max(value) if isinstance(value, list) else value)

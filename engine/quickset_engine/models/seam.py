@@ -60,7 +60,9 @@ def namespace(stock: object, **members: object) -> SimpleNamespace:
     return SimpleNamespace(**vars(stock) | members)
 
 
-def install_ops(model: Module, backend: Backend, attend: Callable[..., mx.array]) -> set[str]:
+def install_ops(
+    model: Module, backend: Backend, attend: Callable[..., mx.array], reads_weights: bool = True
+) -> set[str]:
     """Put the back end's ops into a lazily loaded model and read its weights, one module at a time.
 
     `attend` takes the place of mlx-lm's `scaled_dot_product_attention`. Returns the names of the
@@ -109,7 +111,8 @@ def install_ops(model: Module, backend: Backend, attend: Callable[..., mx.array]
                 if "mx" in used and "fast" in call.__code__.co_names:
                     swapped |= {"rope", "rms_norm"}.intersection(call.__code__.co_names)
                 rebind(module, **names)
-        mx.eval([value for value in module.values() if isinstance(value, mx.array)])
+        if reads_weights:
+            mx.eval([value for value in module.values() if isinstance(value, mx.array)])
     return swapped
 
 

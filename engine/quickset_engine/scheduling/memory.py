@@ -1,21 +1,22 @@
-"""Divides `--memory` between weights, working buffers and caches."""
+"""Divides `--memory` between weights, a pass's working buffers, and caches."""
 
 import bisect
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
-import mlx.core as mx
-
-from ..backends import Backend, machine
+from ..backends import Traits, machine
 from ..errors import LoadError
-from ..models import Checkpoint
+from ..models.sketch import Shape
+from ..options import Options
 from ..tree import MAX_ROWS
-
-log = logging.getLogger(__name__)
 
 # Where attention is not fused, it holds a score for each head, row and key at once.
 MAX_SCORES = 1 << 27
+LEAST_CHUNK = 512  # rows, down to which a chunk shrinks before the context does
+LOGIT_BYTES = 16  # a few float32 copies, for penalties, masks and noise
+
+# The bytes of one sequence of so many tokens, during a pass of so many rows.
+Footprint = Callable[[int, int], int]
 
 
 def size_text(nbytes: float) -> str:
@@ -23,53 +24,75 @@ def size_text(nbytes: float) -> str:
 
 
 class Memory:
-    """Made before the weights are loaded, and allotted afterwards."""
+    """The plan. It asks nothing of MLX, so it can be made before any weight is at hand."""
 
     def __init__(
-        self, limit: int | None, checkpoint: Checkpoint, context: int, backend: Backend
+        self,
+        options: Options,
+        traits: Traits,
+        shape: Shape,
+        weights: int,
+        footprints: Sequence[Footprint],
     ) -> None:
-        self.limit = limit or machine.safe_memory()
-        self.weights = self.for_caches = 0
-        self.capacity = context  # tokens that one sequence can grow to
-        self._heads = int(checkpoint.text_config.get("num_attention_heads") or 32)
-        self._keeps_scores = not backend.traits.fused_attention
-        self._chunk = backend.traits.prefill_rows
+        self.limit = options.memory or machine.safe_memory()
+        self.weights = weights
+        self.context = options.context or shape.context
+        self.buffer_cache = min(self.limit // 32, traits.buffer_cache)  # of freed buffers
+        self._shape, self._traits, self._kv_bits = shape, traits, options.kv_bits
+        self._footprint = cache(lambda tokens, rows: sum(f(tokens, rows) for f in footprints))
+        self._verify_rows = max(MAX_ROWS, (options.rows or 1) * options.max_batch)
+        is_fused = shape.head_dim in traits.fused_dims and not shape.has_softcap
+        self._chunk_keeps_scores = not (traits.fused_attention or is_fused)
+        self._chunk = traits.prefill_rows
+        while self._chunk > LEAST_CHUNK and 2 * self._activations > self.limit - weights:
+            self._chunk //= 2
 
-        buffer_cache = min(self.limit // 32, backend.traits.buffer_cache)
-        mx.set_cache_limit(buffer_cache)  # or MLX keeps freed buffers until memory is full
-        # A few layers' activations are alive at once, and a few float32 copies of the logits.
-        activations = 200 * self._chunk * int(checkpoint.text_config.get("hidden_size") or 4096)
-        logits = 16 * MAX_ROWS * checkpoint.vocab
-        scores = 4 * min(MAX_SCORES, self._heads * self._chunk * context) * self._keeps_scores
-        self._working = buffer_cache + activations + logits + scores
-        self._before = mx.get_active_memory()
+        # The tokens that one sequence can grow to. Without room for two, nothing can be served.
+        room = self.limit - self.buffer_cache
+        fits = bisect.bisect_right(range(self.context + 1), room, key=self.peak) - 1
+        self.capacity = fits if fits >= 2 else 0
+        self.for_caches = room - weights - self.working(self.capacity)
 
-    def require(self, weights: int) -> None:
-        if weights + self._working >= self.limit:
+    def require_room(self) -> None:
+        if not self.capacity:
+            rest = self.peak(2) - self.weights + self.buffer_cache
             raise LoadError(
                 f"{size_text(self.limit)} of memory is too little: the weights take"
-                f" {size_text(weights)} and a pass {size_text(self._working)}; see --memory"
+                f" {size_text(self.weights)} and a pass {size_text(rest)}; see --memory"
             )
 
-    def allot(self, footprint: Callable[[int, int], int]) -> None:
-        """`footprint(tokens, rows)` is what one sequence takes, in the target and the drafters."""
-        self._footprint = cache(footprint)
-        self.weights = max(0, mx.get_active_memory() - self._before)
-        self.require(self.weights + self.needed(2))
-        self.for_caches = self.limit - self.weights - self._working
-        fits = bisect.bisect_right(range(self.capacity + 1), self.for_caches, key=self.needed) - 1
-        if fits < self.capacity:
-            log.warning("%s of memory holds %d tokens of context", size_text(self.limit), fits)
-            self.capacity = fits
+    def peak(self, tokens: int) -> int:
+        """The most that MLX has in use for one sequence of this length."""
+        return self.weights + self.working(tokens) + self.needed(tokens)
+
+    def working(self, tokens: int) -> int:
+        """For a pass, or for the copy of one layer's slots between two passes."""
+        shape, scores = self._shape, 0
+        if not self._traits.fused_attention:
+            scores = shape.heads * self._verify_rows * tokens
+            scores += self._kv_bits is not None and 2 * shape.head_dim * tokens  # a head, unpacked
+        if self._chunk_keeps_scores:
+            scores = max(scores, min(MAX_SCORES, shape.heads * min(self._chunk, tokens) * tokens))
+        logits = LOGIT_BYTES * self._verify_rows * shape.vocab
+        copy = shape.kv_heads * shape.head_dim * shape.itemsize * tokens * 9 // 8
+        return max(self._activations + logits + 2 * shape.itemsize * scores, copy)
 
     def needed(self, tokens: int) -> int:
+        """For one sequence's caches, in the target and the drafters."""
         tokens += -tokens % 16  # so that most rounds find the answer remembered
         return self._footprint(tokens, min(max(tokens, MAX_ROWS), self._chunk))
 
     def prefill_rows(self, past: int, uncomputed: int, hurried: bool) -> int:
         """The size of the next chunk. If others are waiting for their turn, it is short."""
         most = self._chunk // 4 if hurried else self._chunk
-        if self._keeps_scores:
-            most = min(most, max(16, MAX_SCORES // (self._heads * (past + most))))
+        if self._chunk_keeps_scores:
+            most = min(most, max(16, MAX_SCORES // (self._shape.heads * (past + most))))
         chunks = -(-uncomputed // most)
         return -(-uncomputed // chunks)  # even: a last chunk of a few rows costs a whole pass
+
+    @property
+    def _activations(self) -> int:
+        """MLX allocates ahead of the device, so several layers' are alive at once."""
+        rows = max(self._chunk, self._chunk // 4 + self._verify_rows)
+        shape = self._shape
+        return min(shape.layers, 4) * rows * shape.itemsize * (14 * shape.width + 3 * shape.inner)

@@ -140,8 +140,8 @@ class Parking:
 
 
 def _sought(seq: Seq) -> Tokens:
-    """Prefill is always left a token: for its logits, or the one before a reply's anchor."""
-    return seq.identity(0 if seq.scores_prompt else len(seq.tokens) - 1 - bool(seq.reply))
+    """The last token is always computed again, for its logits."""
+    return seq.identity(0 if seq.scores_prompt else len(seq.tokens) - 1)
 
 
 def _evaluate_by_layer(copies: Sequence[Tensors]) -> None:

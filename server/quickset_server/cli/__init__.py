@@ -15,6 +15,7 @@ from ..logs import set_up_logging
 from .bench import bench
 from .cache import cache
 from .doctor import doctor
+from .fit import fit
 from .models import models
 from .serve import serve
 
@@ -28,6 +29,7 @@ app.command()(serve)
 app.command()(bench)
 app.command()(doctor)
 app.command()(models)
+app.command()(fit)
 app.command()(cache)
 
 

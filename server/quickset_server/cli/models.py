@@ -1,23 +1,33 @@
 """`quickset models`."""
 
+from contextlib import suppress
+
 import typer
 
+from quickset_engine import LoadError, Options
+from quickset_engine.backends import machine, planned_traits
 from quickset_engine.models import catalog
+from quickset_engine.models.locating import cached_config
+from quickset_engine.scheduling.fit import Fit, open_checkpoint
 from quickset_engine.scheduling.memory import size_text
+
+LEAST_BESIDE = 1.5e9  # bytes beside the weights, for a pass and a short context
 
 LEGEND = """
 * is the default on this machine. --model also takes any other repository or folder.
-~ marks an estimate from the number of parameters, and ? a size that is not known."""
+~ marks an estimate from the number of parameters, and ? a size that is not known.
+FITS is the context in tokens that fits this machine, or for a model that is not downloaded
+whether its weights do. `quickset fit` gives the whole plan."""
 
 
 def models() -> None:
     """List the short names that --model takes, with their drafters and sizes."""
-    rows = [("NAME", "SIZE", "REPOSITORY", "DRAFTER", "SIZE")]
+    rows = [("NAME", "FITS", "SIZE", "REPOSITORY", "DRAFTER", "SIZE")]
     for name, repository in catalog.MODELS.items():
         star = " *" if repository == catalog.DEFAULT_MODEL else ""
         drafter = catalog.drafter_for(repository)
         partner = (drafter, _size(drafter)) if drafter else ("lookup", "")
-        rows.append((name + star, _size(repository), repository, *partner))
+        rows.append((name + star, _fits(repository), _size(repository), repository, *partner))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         typer.echo("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -27,4 +37,15 @@ def models() -> None:
 def _size(repository: str) -> str:
     if size := catalog.SIZES.get(repository):
         return ("" if size.is_measured else "~") + size_text(size.nbytes)
+    return "?"
+
+
+def _fits(repository: str) -> str:
+    if cached_config(repository):
+        with suppress(LoadError):
+            checkpoint = open_checkpoint(repository, Options(), config_only=True)
+            tokens = Fit(checkpoint, Options(), planned_traits()).alone.capacity
+            return str(tokens) if tokens else "no"
+    if size := catalog.SIZES.get(repository):
+        return "yes" if size.nbytes + LEAST_BESIDE < machine.safe_memory() else "no"
     return "?"

@@ -112,7 +112,10 @@ def test_a_short_name_loads_its_repository():
 def test_models_lists_names_drafters_and_sizes():
     result = CliRunner().invoke(app, ["models"])
     assert result.exit_code == 0
-    rows = {line.split()[0]: line.split()[1:] for line in result.output.splitlines() if line}
+    lines = [line.replace(" * ", " ").split() for line in result.output.splitlines() if line]
+    fits, rows = {w[0]: w[1] for w in lines}, {w[0]: w[2:] for w in lines}
+    assert fits["smollm2-135m"] == "8192"
+    assert fits["qwen3-4b"] in ("yes", "no") or fits["qwen3-4b"].isdecimal()
     assert rows.keys() > catalog.MODELS.keys()
     assert rows["smollm2-135m"] == ["269.1", "MB", SMALL, "lookup"]
     assert rows["qwen3.5-4b"][-3:] == ["z-lab/Qwen3.5-4B-DFlash", "~1.3", "GB"]

@@ -9,6 +9,7 @@ import pytest
 from conversations import END, OPEN_REPLY, drain, message
 from helpers import run
 from quickset_engine import LoadError, Request, RequestError, Sampling
+from quickset_engine.scheduling.memory import LEAST_CHUNK
 from quickset_engine.speculation.builder import Guess
 
 KINDS = ["llama", "qwen3_5", "nemotron_h", "gemma3_text"]
@@ -125,10 +126,10 @@ def test_one_pass_serves_the_batch_and_rows_go_to_the_best_guesses(checkpoint, m
 def squeezed(make_engine, model, tokens, **options):
     """An engine whose memory holds the caches of one sequence of so many tokens."""
     gc.collect()  # or it might happen while the weights are being measured
-    memory = make_engine(model, memory=1 << 28, **options).model.memory
+    memory = make_engine(model, memory=1 << 30, **options).model.memory
+    memory._chunk = min(memory._chunk, LEAST_CHUNK)  # as it will be in so little memory
     gc.collect()
-    fixed = memory.limit - memory.for_caches - memory.limit // 32
-    return make_engine(model, memory=(fixed + memory.needed(tokens)) * 32 // 31, **options)
+    return make_engine(model, memory=memory.peak(tokens) * 32 // 31, **options)
 
 
 def test_what_can_never_fit_is_refused(checkpoint, make_engine):

@@ -113,7 +113,9 @@ def test_flush_between_rounds_changes_nothing(checkpoint, make_engine):
     seq = engine.submit(Request(PROMPT, max_tokens=40, ignore_eos=True))
     while not seq.finish_reason:
         engine.step()
-        assert seq.pend_path or seq.finish_reason or not seq.timings.rounds
+        if seq.finish_reason:
+            break
+        assert seq.pend_path or not seq.timings.rounds
         assert seq.cache.length + len(seq.pend_path) == len(seq.tokens) - 1
         seq.flush()
         assert (seq.pend_path, seq.cache.length) == ([], len(seq.tokens) - 1)

@@ -211,9 +211,11 @@ def test_a_sequence_guesses_as_before_after_it_is_shared_or_preempted(load, name
     seq.slots(0, seq.num_computed), seq.snapshot()
     assert guesses(drafter, seq)[()] == pytest.approx(before, abs=1e-4)
     engine.scheduler.parking.park(seq, 1 << 30, 0)
+    engine.scheduler.parking._latest = None  # so that it is put together from its blocks
     engine.scheduler.restart(seq)
     engine.step()
-    assert_as_fresh(engine, drafter, seq)
+    assert seq.num_computed == len(seq.tokens) - 1
+    assert guesses(drafter, seq)[()] == pytest.approx(before, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", STATES)
@@ -365,7 +367,7 @@ def test_a_drafter_is_quantised_beside_a_quantised_target(load, target_of, name)
     target = Checkpoint(target_of(name))
     target.quantize(4)  # in name only: the weights that are loaded stay exact
     model = engine.model
-    rounded = load_trained(Checkpoint(str(FIXTURES / name)), target, model.target, model.backend)
+    rounded = load_trained(Checkpoint(str(FIXTURES / name)), target, model.target, model.backend, 4)
     shared = []
     for end in range(5, 64, 5):
         seq = start(engine, TEXT[:end])

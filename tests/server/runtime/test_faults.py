@@ -115,7 +115,10 @@ def test_a_failure_ends_only_the_request_that_it_touched(start):
         forward = target.forward
 
         def out_of_memory(segments):
-            if len(segments[0].tree) > 30:
+            if any(
+                segment.is_prefill and segment.cache.length + len(segment.tree) > 400
+                for segment in segments
+            ):
                 raise RuntimeError("[malloc] Unable to allocate")
             return forward(segments)
 

@@ -1,7 +1,6 @@
 """The sources of guesses, and which of them a `--drafter` value means."""
 
 import logging
-from collections.abc import Callable
 
 import mlx.core as mx
 
@@ -13,7 +12,7 @@ from .draft_model import ModelDrafter
 from .interface import Ask, Drafter
 from .ladder import candidates
 from .lookup import LookupDrafter
-from .trained import MAX_QUEUED, has_mtp_head, load_trained
+from .trained import MAX_QUEUED, load_trained
 from .translator import Translator
 from .watch import Watch
 
@@ -21,47 +20,33 @@ __all__ = ["MAX_QUEUED", "Ask", "Drafter", "Watch", "candidates", "load_drafters
 
 log = logging.getLogger(__name__)
 
-CACHED_BYTES = 32 << 20  # smaller weights stay in the processor's cache
 USUAL_CONTEXT = 8192
 SAME = 0.99  # of two vocabularies
 
 
 def load_drafters(
-    choice: str, target: Checkpoint, model: Model, backend: Backend, require: Callable[[int], None]
-) -> tuple[str, list[Drafter]]:
-    """What `choice` came to, and its drafters in the order in which they run.
-
-    `require` raises `LoadError` if weights of so many bytes do not fit.
-    """
-    if choice == "none":
-        return choice, []
-    if choice == "auto":
-        *better, choice = candidates(target.name, target.config, has_mtp_head(target))
-        for name in better:
-            try:
-                return load_drafters(name, target, model, backend, require)
-            except LoadError as error:
-                log.warning("Not drafting with %s: %s", name, error)
-        log.info("Drafting by lookup alone. --drafter names a model to draft with")
-    if choice == "lookup":
-        return choice, [LookupDrafter()]
+    choice: str, bits: int | None, target: Checkpoint, model: Model, backend: Backend
+) -> list[Drafter]:
+    """Those of a `--drafter` value other than auto, in the order in which they run."""
+    if choice in ("none", "lookup"):
+        return [LookupDrafter()] if choice == "lookup" else []
     before, draft = mx.get_active_memory(), Checkpoint(choice)
-    if not has_mtp_head(draft):  # of such a checkpoint, the head alone may be read
-        require(target.weight_bytes + draft.weight_bytes)
-    drafter = load_trained(draft, target, model, backend) or _draft_model(draft, target, backend)
+    trained = load_trained(draft, target, model, backend, bits)
+    drafter = trained or _draft_model(draft, target, backend, bits)
     log.info(
         "Drafting with %s (%s), which takes %.0f MB, and %.0f MB more for a conversation of"
         " %d tokens. --drafter changes that: to another model, lookup or none",
         *(draft.name, drafter.name, (mx.get_active_memory() - before) / 1e6),
         *(drafter.footprint(USUAL_CONTEXT, MAX_ROWS) / 1e6, USUAL_CONTEXT),
     )
-    return choice, [LookupDrafter(), drafter]
+    return [LookupDrafter(), drafter]
 
 
-def _draft_model(draft: Checkpoint, target: Checkpoint, backend: Backend) -> Drafter:
-    # On the CPU kernels a step costs what reading the weights does, and 8 bits guess as well as 16.
-    if backend.traits.packs_weights and not draft.bits and draft.weight_bytes > CACHED_BYTES:
-        draft.quantize(8)
+def _draft_model(
+    draft: Checkpoint, target: Checkpoint, backend: Backend, bits: int | None
+) -> Drafter:
+    if bits:
+        draft.quantize(bits)
     if (model := load_model(draft, backend)).no_trees:
         raise LoadError(f"{draft.name} cannot draft trees, because {model.no_trees}")
     if _share_ids(draft, target):

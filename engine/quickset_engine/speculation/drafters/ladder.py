@@ -1,9 +1,10 @@
 """The drafters that `auto` tries for a model. It takes no more than a name and a config."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from ...models import catalog
+from ...models import catalog, metadata
 
 # A round takes several of a draft model's steps, so a larger one costs what it saves.
 MIN_RATIO = 5
@@ -28,12 +29,7 @@ def candidates(model: str, config: Mapping[str, Any], has_mtp_head: bool = False
 
 def active_parameters(config: Mapping[str, Any]) -> int:
     """Roughly how many parameters a token meets, for a config of any family."""
-
-    def number(*keys: str) -> int:
-        """The first that is stated. A few families state one for each layer."""
-        value = next(filter(None, map(config.get, keys)), 0)
-        return int(max(value) if isinstance(value, list) else value)
-
+    number = partial(metadata.number, config)
     width = number("hidden_size", "n_embd", "d_model", "dim")
     inner = number("moe_intermediate_size", "intermediate_size", "block_ff_dim") or 3 * width
     inner *= number("num_experts_per_tok", "top_k_experts") or 1

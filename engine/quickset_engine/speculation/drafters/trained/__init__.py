@@ -16,9 +16,7 @@ from .context import MAX_QUEUED
 from .eagle import EagleConfig, EagleDrafter, is_eagle
 from .weights import read_tensors
 
-__all__ = ["MAX_QUEUED", "has_mtp_head", "load_trained"]
-
-BITS = 4  # beside a quantised target, whose passes would otherwise cost little more than a step
+__all__ = ["MAX_QUEUED", "has_mtp_head", "is_mtp", "load_trained"]
 
 
 def has_mtp_head(checkpoint: Checkpoint) -> bool:
@@ -31,10 +29,9 @@ def has_mtp_head(checkpoint: Checkpoint) -> bool:
 
 
 def load_trained(
-    draft: Checkpoint, target: Checkpoint, model: Model, backend: Backend
+    draft: Checkpoint, target: Checkpoint, model: Model, backend: Backend, bits: int | None
 ) -> Drafter | None:
     """None if `draft` is an ordinary model."""
-    bits = BITS if target.bits else None
     if draft.config.get("model_type") in assistant.MODEL_TYPES:
         return assistant.load(draft, target, model, backend, bits)
     assert isinstance(model, TreeModel)
@@ -44,7 +41,7 @@ def load_trained(
             config = EagleConfig.read(draft.config, model.num_layers)
         elif Settings(draft.config).taps:
             config = BlockConfig.read(draft.config)
-    if not (config or _is_mtp(draft, target)):
+    if not (config or is_mtp(draft, target)):
         return None
     _require_fit(draft, target, model, config)
     with draft.reading("weights"):
@@ -56,7 +53,7 @@ def load_trained(
         return mtp.MtpDrafter(draft.text_config, mtp.arrange(tensors), model, backend, bits)
 
 
-def _is_mtp(draft: Checkpoint, target: Checkpoint) -> bool:
+def is_mtp(draft: Checkpoint, target: Checkpoint) -> bool:
     """A smaller sibling has a head too, but that was trained for the sibling's hidden states."""
     if draft.config.get("model_type") == "qwen3_5_mtp":
         return True
