@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, groupby
 from typing import Literal, NamedTuple
 
 from .conversation import Json, call, message, system_texts
@@ -35,10 +35,10 @@ class Quirks:
 
 
 class Nudge(NamedTuple):
-    """The line after results that are shown as text, without which small models call for ever."""
+    """The line after results, without which small models call for ever."""
 
     usual: str = ""
-    after_repeat: str = ""  # when the calls had all been made before
+    after_repeat: str = ""  # when the same calls have just had the same results
 
 
 NO_NUDGE = Nudge()
@@ -104,25 +104,22 @@ def _with_calls_as_text(turn: Json, form: Format) -> Json:
 
 
 def _with_results_shown(turns: Iterable[Json], quirks: Quirks, nudge: Nudge) -> Iterator[Json]:
-    run: list[str] = []
-    made: set[str] = set()  # since the user spoke
-    line = nudge.usual
-    for turn in [*turns, None]:
-        if (
-            turn
-            and turn["role"] == "tool"
-            and not (quirks.results and ("name" in turn or quirks.stray_results))
-        ):
-            run.append(f"<tool_response>\n{turn['content']}\n</tool_response>")
+    calls: list[Json] = []
+    earlier = None  # the last calls, with their results
+    for role, group in groupby(turns, lambda turn: turn["role"]):
+        *run, last = results = list(group)
+        if role != "tool":
+            calls = [c["function"] for c in last.get("tool_calls", ())]
+            earlier = earlier if calls else None
+            yield from results
             continue
-        if run:
-            yield message("user", "\n".join([*run, line]).rstrip())
-            run = []
-        if turn:
-            yield turn
-            calls = {dumps(c["function"]) for c in turn.get("tool_calls", ())}
-            line = nudge.after_repeat if calls and calls <= made else nudge.usual
-            made = set() if turn["role"] == "user" else made | calls
+        step = calls, [turn["content"] for turn in results]
+        line, earlier = nudge.after_repeat if step == earlier else nudge.usual, step
+        if not (quirks.results and ("name" in last or quirks.stray_results)):
+            texts = (f"<tool_response>\n{text}\n</tool_response>" for text in step[1])
+            run, last = [], message("user", "\n".join(texts))
+        yield from run
+        yield last | {"content": f"{last['content']}\n{line}"} if line else last
 
 
 def _alternating(turns: Sequence[Json], quirks: Quirks) -> list[Json]:

@@ -98,10 +98,16 @@ def test_the_next_prompt_begins_with_what_the_model_wrote(name):
     assert model.start([USER, turn, result], tools=[TOOL])[1][: len(before)] == before
 
 
-def test_a_model_without_tools_is_asked_to_answer_once_it_repeats_itself():
-    tools = [TOOL, Tool("remove", "", {})]
-    prompt = Model(TEMPLATES["knows no tools"]).prompt(loop() + loop()[1:], tools=tools)
-    assert shows(prompt, "GOT-2", "If another step is left", "GOT-2", "this result already")
+@pytest.mark.parametrize("name", ["knows no tools", "drops calls", "takes all"])
+def test_a_model_with_little_practice_is_asked_to_answer_once_it_repeats_itself(name):
+    model, tools = Model(TEMPLATES[name]), [TOOL, Tool("remove", "", {})]
+    first, again = model.prompt(loop(), tools=tools), loop()[1:]
+    assert ("If another step is left" in first) == (name == "knows no tools")
+    prompt = model.prompt(loop() + again, tools=tools)
+    assert prompt.startswith(first)
+    assert ("this result already" in prompt) == (name != "takes all")
+    again[-1]["content"] = "changed"
+    assert "this result already" not in model.prompt(loop() + again, tools=tools)
 
 
 def test_an_id_that_the_model_wrote_is_shown_again():

@@ -7,11 +7,10 @@ from ..formats.format import Format
 from ..history import Nudge
 from ..probes import Traits
 from .prompt import Style
-from .tagged import Tagged
+from .tagged import STOP, Tagged
 
 ANSWER = "Now answer in plain words, using this result."
 GO_ON = "If another step is left, do it. Otherwise answer in plain words, using this result."
-STOP = "You have this result already. In one plain sentence, what does it say?"
 
 
 class Generic(Tagged):

@@ -9,6 +9,7 @@ from ..formats.format import JSON, Format
 from ..formats.reader import Parse, Reader
 from ..formats.rules import GAP, SPACE, TEXT, Rules, either
 from ..formats.values import Values
+from ..history import Nudge
 from ..probes import Traits
 from ..probes.known import HERMES
 from .dialect import Dialect, Thought
@@ -22,6 +23,7 @@ INSTRUCTIONS = """You can use these tools:
 To use one, reply in exactly this form, once for each call:
 {example}
 If no tool is needed, answer as usual."""
+STOP = "You have this result already. In one plain sentence, what does it say?"
 EXAMPLE = call("a1b2c3d4e", "the tool's name", {"a parameter": "its value"})
 
 
@@ -46,6 +48,8 @@ class Tagged(Dialect):
             call_start=form.opener if form.needs_opener else form.head,
             own_tags=" ".join([thinking.opener, thinking.closer, *own]),
             instructions="" if model.format and model.shows_tools else instructions,
+            # A template that shows no calls belongs to a model with little practice at loops.
+            nudge=Nudge(after_repeat="" if model.quirks.calls else STOP),
         )
 
     @property
