@@ -74,6 +74,9 @@ class Planner:
         for seq in seqs:
             if seq.num_queued > MAX_QUEUED:
                 self.catch_up(seq)
+            if len(seq.tokens) == len(seq.request.prompt) + 1:
+                for ledger in self.budget.ledgers.values():
+                    ledger.wake()
         plan = Plan(seqs, [self._new_draft(seq) for seq in seqs], [[] for _ in seqs])
         plan.is_queued = all(seq.ahead is not None for seq in seqs)
         for drafter in self.drafters:

@@ -5,6 +5,7 @@ import pytest
 
 from drafting import guesses
 from quickset_engine import Request
+from quickset_engine.speculation.budget.ledger import LONGEST_REST
 
 PROMPT = np.random.default_rng(0).integers(256, size=700).tolist()
 
@@ -43,3 +44,13 @@ def test_a_window_never_outgrows_the_draft_models_context(engine):
     seq.drafting["model"] = fresh = drafter.new_state()
     fresh.tokens, fresh.num_read = list(window.tokens), window.num_read
     assert ours == pytest.approx(guesses(drafter, seq)[()], abs=1e-3)
+
+
+def test_a_new_reply_tries_a_resting_drafter_again(make_engine, checkpoint):
+    engine = make_engine(checkpoint(), drafter=checkpoint(noise=0.1))
+    ledger = engine.planner.budget.ledgers["model"]
+    ledger.steps, ledger.yields, ledger.skipped, ledger.rest = [1.0] * 3, [0.0], 9, LONGEST_REST
+    seq = engine.submit(Request(PROMPT[:20], max_tokens=40, ignore_eos=True))
+    while not seq.timings.rounds:
+        engine.step()
+    assert seq.drafting["model"].num_read == 21

@@ -27,6 +27,10 @@ class Ledger:
         """Whether to try the drafter although it does not seem to pay."""
         return len(self.steps) < 3 or self.skipped >= self.rest
 
+    def wake(self) -> None:
+        """Another reply may be in another language, so a resting drafter is tried again soon."""
+        self.rest = FIRST_REST
+
     def add_cost(self, cost: float) -> None:
         self.steps = [*self.steps[1 - MEMORY :], cost]
 
