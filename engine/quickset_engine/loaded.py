@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import mlx.core as mx
 
@@ -17,7 +17,7 @@ from .options import Options
 from .request import ModelInfo, ms_since
 from .sampling.settings import recommended
 from .scheduling.fit import Choice, Fit, open_checkpoint
-from .scheduling.memory import Memory, size_text
+from .scheduling.memory import Footprint, Memory, size_text
 from .speculation.budget import Budget, BudgetFile, Costs, measure_costs
 from .speculation.drafters import Drafter, load_drafters
 from .speculation.planner import Planner
@@ -34,19 +34,19 @@ class LoadedModel:
         outline = open_checkpoint(name, options, config_only=True)
         self.backend = backend = backend or load_backend(options.kernels, options.home)
         if not outline.weight_bytes:  # refuse before a download
-            Fit(outline, options, backend.traits).alone.require_room()
+            self._new_fit(outline).alone.require_room()
         self.checkpoint = checkpoint = open_checkpoint(name, options)
         self._stamp = files_stamp(checkpoint.folder)  # before any weight is read
         self.tokenizer = tokenizer = checkpoint.tokenizer
         self.vocabulary = checkpoint.vocabulary
-        fit = Fit(checkpoint, options, backend.traits)
+        fit = self._new_fit(checkpoint)
         fit.alone.require_room()
         mx.set_cache_limit(fit.alone.buffer_cache)  # or freed buffers stay until memory is full
         if options.wire:
             machine.wire_memory(fit.alone.limit)
 
         before = mx.get_active_memory()
-        self.target = target = load_model(checkpoint, backend)
+        self.target = target = self._load_target()
         if target.no_trees:
             log.warning("Serving %s by plain decoding, because %s", name, target.no_trees)
         drafter, self.drafters = self._load_drafters(
@@ -63,7 +63,7 @@ class LoadedModel:
             max(0, mx.get_active_memory() - before),
             [h.footprint for h in holders],
         )
-        self.memory = memory = Memory(options, backend.traits, fit.shape, weights, footprints)
+        self.memory = memory = self._plan_memory(fit, weights, footprints)
         memory.require_room()
         if memory.capacity < memory.context:
             limit = size_text(memory.limit)
@@ -89,7 +89,7 @@ class LoadedModel:
         if rows := self.options.rows if drafters else 1:
             calibration_only = Budget(self.row_counts, Costs({1: 1.0}))
             return Planner(drafters, calibration_only, rows, chain)
-        file = self._budget_file()
+        file = BudgetFile(self.options.home / "budgets", self._budget_setup())
         if not (budget := file.load(self.row_counts)):
             log.info("Measuring what each size of tree costs on this machine")
             budget = Budget(self.row_counts, self.measure_costs())
@@ -116,6 +116,15 @@ class LoadedModel:
         mx.eval(self.backend.top(logits, 1)[0])
         return ms_since(start)
 
+    def _new_fit(self, checkpoint: Checkpoint) -> Fit:
+        return Fit(checkpoint, self.options, self.backend.traits)
+
+    def _load_target(self) -> Model:
+        return load_model(self.checkpoint, self.backend)
+
+    def _plan_memory(self, fit: Fit, weights: int, footprints: Sequence[Footprint]) -> Memory:
+        return Memory(self.options, self.backend.traits, fit.shape, weights, footprints)
+
     def _load_drafters(self, choices: Iterable[Choice]) -> tuple[str, list[Drafter]]:
         for name, bits, memory in choices:
             try:
@@ -128,7 +137,7 @@ class LoadedModel:
                 log.warning("Not drafting with %s: %s", name, error)
         return "none", []
 
-    def _budget_file(self) -> BudgetFile:
+    def _budget_setup(self) -> dict[str, str]:
         checkpoint = self.checkpoint
         setup = {
             "model": str(checkpoint.folder.resolve()),
@@ -138,5 +147,4 @@ class LoadedModel:
             "machine": machine.describe(),
             "versions": machine.versions(),
         }
-        setup |= {"caches": "8 bits"} if self.options.kv_bits else {}
-        return BudgetFile(self.options.home / "budgets", setup)
+        return setup | ({"caches": "8 bits"} if self.options.kv_bits else {})

@@ -53,7 +53,12 @@ def _plain(module: seam.Module, no_trees: str) -> StockModel:
 
 
 def _with_trees(module: seam.Module, backend: Backend, checkpoint: Checkpoint) -> TreeModel:
-    model = TreeModel(module, backend)
+    check_trees(model := TreeModel(module, backend), checkpoint)
+    return model
+
+
+def check_trees(model: TreeModel, checkpoint: Checkpoint) -> None:
+    """Raises `NotImplementedError`, with the cause, unless trees agree with stock decoding."""
     try:
         dtype = _try_out(model, audit.TREE, audit.TREE)
     except NotImplementedError:
@@ -62,8 +67,8 @@ def _with_trees(module: seam.Module, backend: Backend, checkpoint: Checkpoint) -
         cause = _limit(error)
         raise NotImplementedError(f"its layers cannot take a tree ({cause})") from error
     # Every family, tested or not: the mixers repeat arithmetic that mlx-lm may change.
-    audit.require_agreement(model, StockModel(module, ""), audit.tolerance(dtype, checkpoint.bits))
-    return model
+    plain = StockModel(model.module, "")
+    audit.require_agreement(model, plain, audit.tolerance(dtype, checkpoint.bits))
 
 
 def _try_out(model: Model, *trees: Tree) -> mx.Dtype:

@@ -26,6 +26,7 @@ class TreeModel:
     """`module` has Quickset's ops installed. It still runs on stock caches afterwards."""
 
     no_trees: str | None = None
+    is_whole = True  # all its layers and their caches are in this process
 
     def __init__(self, module: seam.Module, backend: Backend) -> None:
         self.module = module

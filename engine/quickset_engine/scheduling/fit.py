@@ -1,7 +1,7 @@
 """What fits in memory, and with which drafter, from the configs alone."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..backends import Traits
@@ -45,7 +45,7 @@ class Fit:
         self._target = target = sketch(checkpoint, traits, options.kv_bits)
         self.takes_trees = not target.model.no_trees
         self.shape = Shape.of(checkpoint, target.dtype)
-        self.alone = Memory(options, traits, self.shape, target.weights, [target.model.footprint])
+        self.alone = self._plan(0, [])
 
     @property
     def plain(self) -> Choice:
@@ -79,12 +79,16 @@ class Fit:
     def _choice(self, name: str, bits: int | None = None) -> Choice:
         if name == "none":
             return self.plain
-        weights = self._target.weights
-        footprints: list[Footprint] = [self._target.model.footprint, LookupDrafter().footprint]
+        weights = 0
+        footprints: list[Footprint] = [LookupDrafter().footprint]
         if name != "lookup":
             draft = Checkpoint(name, config_only=True)
             found = sketch_drafter(draft, self._checkpoint, self._traits, self._target.dtype, bits)
-            bits, weights = found.bits, weights + found.weights
+            bits, weights = found.bits, found.weights
             footprints.append(found.footprint)
-        memory = Memory(self._options, self._traits, self.shape, weights, footprints)
-        return Choice(name, bits, memory)
+        return Choice(name, bits, self._plan(weights, footprints))
+
+    def _plan(self, weights: int, footprints: Sequence[Footprint]) -> Memory:
+        """For the target, and drafters of these sizes."""
+        weights, footprint = weights + self._target.weights, self._target.model.footprint
+        return Memory(self._options, self._traits, self.shape, weights, [footprint, *footprints])

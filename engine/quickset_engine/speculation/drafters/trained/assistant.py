@@ -181,6 +181,8 @@ def load(
             if stated != actual:
                 raise LoadError(f"{refusal}: its {key} is {stated}, but the model has {actual}")
     assert isinstance(model, TreeModel)
+    if not model.is_whole:
+        raise LoadError(f"{refusal}: it reads the last layers' caches, which another rank holds")
     with draft.reading("weights"):
         tensors = arrange(draft.config, weights.read_tensors(draft.folder))
         return AssistantDrafter(draft.config, tensors, model, backend, bits)
