@@ -9,6 +9,7 @@ from .ledger import FIRST_REST, LONGEST_REST, Ledger
 from .rule import expected_tokens, merits
 
 RATE_MEMORY = 0.9  # per round
+START_COST = 1.4  # steps: a drafter that starts also takes in the tokens since its last round
 PROBE_EVERY = 16  # rounds
 
 
@@ -45,7 +46,9 @@ class Budget:
         # The rate lags: after a run of easy text it would price the drafter out of the hard text
         # that follows. So beating what this round can do without the drafter is enough.
         alone = self._best(scores, anchors, None)
-        if self._pays(ledger, scores, openings, anchors, min(self.rate or alone, alone)):
+        if self._pays(
+            ledger, scores, openings, anchors, min(self.rate or alone, alone), START_COST
+        ):
             ledger.rest = FIRST_REST
             return True
         if ledger.is_due:
@@ -95,11 +98,12 @@ class Budget:
         openings: Sequence[float],
         anchors: int,
         rate: float,
+        steps: float = 1.0,
     ) -> bool:
         hopes = [opening * share for opening in openings for share in ledger.yields]
         hoped = sorted([*scores, *hopes], reverse=True)
         gain = self._best(hoped, anchors, rate) - self._best(scores, anchors, rate)
-        return gain > rate * ledger.step_cost * self.costs.ms[1]
+        return gain > rate * steps * ledger.step_cost * self.costs.ms[1]
 
     def _best(self, scores: Sequence[float], anchors: int, rate: float | None) -> float:
         return max(merits(self._gains(scores, anchors), self.costs.ms, rate).values())
