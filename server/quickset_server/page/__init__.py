@@ -1,8 +1,10 @@
-"""The chat page: the static files in this folder."""
+"""The chat page: the static files in this folder, and the route that parses its Markdown."""
 
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
+
+from . import markdown
 
 TYPES = {
     ".html": "text/html",
@@ -17,8 +19,8 @@ FILES = {
 }
 # Nothing comes from elsewhere, and the browser refuses to parse any string as markup or script.
 POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self';"
-    " base-uri 'none'; form-action 'none'; frame-ancestors 'none';"
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:;"
+    " connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none';"
     " require-trusted-types-for 'script'; trusted-types 'none'"
 )
 HEADERS = {
@@ -36,3 +38,4 @@ def _send(request: Request) -> Response:
 router = APIRouter()
 for path in FILES:
     router.add_api_route(path, _send, methods=["GET", "HEAD"])
+router.add_api_route("/page/markdown", markdown.answer, methods=["POST"])

@@ -1,97 +1,61 @@
-// The conversation: sending, stopping and starting again.
+// The page: shows the chat that the address names, and follows its changes.
 
-import { chat, modelName } from "./api.js";
-import { $, html } from "./dom.js";
-import { Reply } from "./reply.js";
-import { dismiss } from "./round.js";
+import { Chat, changes, chats, newId, newestFirst } from "./chats.js";
+import { showDraft } from "./composer.js";
+import { $, singleClick } from "./dom.js";
+import { download, showList } from "./list.js";
+import { loadModels, showSettings } from "./settings.js";
+import { showLastReply, showTurns } from "./turns.js";
 
-const settings = $("#settings");
-const composer = $("#composer");
-const input = composer.elements.message;
-let conversation = newConversation();
-let running = null; // the AbortController of the reply under way
-let follows = true; // whether the view stays at the bottom
+let current = null;
 
-function newConversation() {
-  return { session: crypto.getRandomValues(new Uint32Array(2)).join("-"), messages: [] };
+function open() {
+  if (location.hash.length < 2) history.replaceState(null, "", `#${newId()}`);
+  const id = location.hash.slice(1);
+  const settings = (current ?? newestFirst()[0])?.fields.settings ?? {};
+  current = chats.get(id) ?? new Chat(id, { settings });
+  showTurns(current);
+  showFields();
 }
 
-/** An empty field is left out, so the model's own default applies. */
-function requestFor(messages) {
-  const { system, trace } = settings.elements;
-  const numbers = [...settings.elements].filter((field) => field.type === "number" && field.value);
-  return {
-    messages: system.value ? [{ role: "system", content: system.value }, ...messages] : messages,
-    trace: trace.checked,
-    ...Object.fromEntries(numbers.map((field) => [field.name, field.valueAsNumber])),
+function showFields() {
+  if (!chats.has(current.id)) return location.replace(`#${newId()}`); // it was deleted
+  current.load();
+  showList(current);
+  showSettings(current);
+  showDraft(current);
+  document.title = current.fields.title ? `${current.fields.title} · Quickset` : "Quickset";
+  $("#unsaved").hidden = !current.trouble;
+  $("#unsaved span").textContent = current.trouble ? whyUnsaved(current.trouble) : "";
+}
+
+function whyUnsaved({ name, message }) {
+  const causes = {
+    QuotaExceededError: "the browser's storage is full. Delete other chats to make room",
+    VersionError: "a newer Quickset has stored its chats in this browser",
   };
+  return `This chat is not saved: ${causes[name] ?? `the browser's storage failed (${message})`}.`;
 }
 
-async function send(content) {
-  const { session, messages } = conversation;
-  const question = { role: "user", content };
-  const reply = new Reply();
-  $("#turns").append(html("p", { class: "question" }, content), reply.element);
-  follows = true;
-  setRunning(new AbortController());
-  try {
-    const chunks = chat(requestFor([...messages, question]), session, running.signal);
-    for await (const chunk of chunks) reply.add(chunk);
-  } catch (error) {
-    if (running.signal.aborted) reply.note("Stopped.");
-    else reply.note(`Error: ${error.message}`, "error");
-  }
-  reply.finish();
-  setRunning(null);
-  // A question without an answer stays out of the history, or one that is too long would block it.
-  if (reply.answer.text) messages.push(question, { role: "assistant", content: reply.answer.text });
-  else if (messages === conversation.messages) input.value ||= content;
-}
+const whenCurrent = (kind, show) =>
+  changes.addEventListener(kind, ({ detail }) => detail === current && show());
 
-function setRunning(controller) {
-  running = controller;
-  $("#send").hidden = Boolean(running);
-  $("#stop").hidden = !running;
-}
+changes.addEventListener("fields", () => current && showFields());
+whenCurrent("reply", showLastReply);
+whenCurrent("fork", () => history.replaceState(null, "", `#${current.id}`));
+whenCurrent("turns", () => {
+  showTurns(current);
+  showDraft(current);
+});
 
-composer.onsubmit = (event) => {
-  event.preventDefault();
-  const content = input.value;
-  if (running || !content.trim()) return;
-  if (!settings.checkValidity()) {
-    settings.togglePopover(true);
-    settings.reportValidity();
-    return;
-  }
-  input.value = "";
-  dismiss();
-  send(content);
-};
+$("#unsaved button").onclick = () => download(current);
+$("#new").onclick = singleClick(() => {
+  if (current.name) location.hash = newId();
+  $("#message").focus();
+});
+addEventListener("hashchange", open);
 
-input.onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  composer.requestSubmit();
-};
-
-$("#stop").onclick = () => running.abort();
-
-$("#clear").onclick = () => {
-  running?.abort();
-  conversation = newConversation();
-  $("#turns").replaceChildren();
-  dismiss();
-  input.focus();
-};
-
-const view = $("main");
-let lastTop = 0;
-view.onscroll = () => {
-  const isAtBottom = view.scrollHeight - view.scrollTop - view.clientHeight < 8;
-  follows = isAtBottom || (follows && view.scrollTop >= lastTop);
-  lastTop = view.scrollTop;
-};
-const resizes = new ResizeObserver(() => follows && view.scrollTo(0, view.scrollHeight));
-for (const element of [view, $("#turns")]) resizes.observe(element);
-
-$("#model").textContent = await modelName().catch((error) => error.message);
+const typedEarly = $("#message").value;
+open();
+if (typedEarly) current.change({ draft: current.fields.draft + typedEarly });
+loadModels(true);

@@ -1,56 +1,100 @@
-// Shows growing text with a little Markdown: code blocks, headings, `code` and **bold**.
-// It works on offsets, so that every character can still be traced to its token.
+// Shows growing text as Markdown, which the server parses (markdown.py).
+// Elements are changed in place, so a selection, a scroll position or a click outlives an update.
 
-import { html } from "./dom.js";
+import { access, markdown } from "./api.js";
+import { copyButton, html } from "./dom.js";
 
-const FENCED = / *(?<fence>`{3,})(?<language>[^`\n]*)\n(?<code>[^]*?)(?:^ *\k<fence>`* *$|(?![^]))/;
-const HEADING = /#{1,6} +(?<heading>.+)/;
-const PARAGRAPH = /(?<lines>.*\S.*(?:\n(?! *```|#{1,6} ).*\S.*)*)/;
-const BLOCK = new RegExp(`^(?:${FENCED.source}|${HEADING.source}|${PARAGRAPH.source})`, "dgm");
-const INLINE = /`([^`\n]+)`|\*\*([^*\s][^*\n]*)\*\*/dg;
+const PAUSE_MS = 60; // between two parses, at least
+const OPEN_BLOCKS = 2; // more text can change the last block, or join it to the one before
+
+const asWritten = (text) => [{ tag: "p", attributes: {}, children: [{ text, at: 0 }], at: 0 }];
 
 export class Prose {
-  text = "";
   element = html("div", { class: "prose" });
-  #sources = []; // of each block on show
+  #paint;
+  #wanted = null;
+  #shown = null;
+  #starts = []; // of each block on show
+  #isParsing = false;
 
-  /** `paint(start, end)` gives the nodes for a stretch of the text. */
-  render(paint) {
-    const blocks = [...this.text.matchAll(BLOCK)];
-    // Finished blocks stay as they are, so they can be selected and clicked during a stream.
-    let kept = 0;
-    while (kept < blocks.length && blocks[kept][0] === this.#sources[kept]) kept++;
-    for (const stale of [...this.element.children].slice(kept)) stale.remove();
-    for (const block of blocks.slice(kept)) this.element.append(this.#block(block, paint));
-    this.#sources = blocks.map((block) => block[0]);
+  /** `paint(text, at)` gives the nodes for the stretch of the text that starts at `at`. */
+  constructor(paint = (text) => [text]) {
+    this.#paint = paint;
   }
 
-  #block({ groups, indices }, paint) {
-    const { code, heading, lines } = indices.groups;
-    if (!code) return html(heading ? "h3" : "p", {}, this.#inline(...(heading ?? lines), paint));
-    const caption = html("figcaption", {}, groups.language.trim(), copyButton(groups.code));
-    return html("figure", {}, caption, html("pre", {}, paint(...code)));
-  }
-
-  #inline(start, end, paint) {
-    const nodes = [];
-    let done = start;
-    for (const { indices } of this.text.slice(start, end).matchAll(INLINE)) {
-      const [whole, code, bold] = indices.map((span) => span?.map((offset) => start + offset));
-      const inner = code ? html("code", {}, paint(...code)) : html("b", {}, this.#inline(...bold, paint));
-      nodes.push(paint(done, whole[0]), inner);
-      done = whole[1];
+  async show(text, isWhole) {
+    if (!text || (text === this.#wanted?.text && isWhole === this.#wanted.isWhole)) return;
+    if (isWhole && !this.#wanted) this.#place(asWritten(text), 0, 0);
+    this.#wanted = { text, isWhole };
+    if (this.#isParsing) return;
+    this.#isParsing = true;
+    while (this.#shown !== this.#wanted) {
+      const start = performance.now();
+      await this.#parse((this.#shown = this.#wanted));
+      this.element.ariaBusy = !(this.#shown.isWhole && this.#shown === this.#wanted);
+      // The parser shares the interpreter with the engine, so it gets a small part of the time.
+      const pause = Math.min(1000, Math.max(PAUSE_MS, 5 * (performance.now() - start)));
+      await new Promise((resolve) => setTimeout(resolve, pause));
     }
-    return [...nodes, paint(done, end)].flat();
+    this.#isParsing = false;
+  }
+
+  /** A whole text is parsed from its start, since a link's address may be defined anywhere. */
+  async #parse({ text, isWhole }) {
+    const kept = isWhole ? 0 : Math.max(0, this.#starts.length - OPEN_BLOCKS);
+    const from = kept && this.#starts[kept];
+    try {
+      this.#place(await markdown(text.slice(from)), kept, from);
+    } catch {
+      // What was parsed before stays, except for the blocks that are still open.
+      const sure = Math.max(0, this.#starts.length - OPEN_BLOCKS);
+      const rest = sure && this.#starts[sure];
+      this.#place(asWritten(text.slice(rest)), sure, rest);
+      this.element.ariaBusy = false;
+      access.addEventListener("key", () => this.#parse(this.#wanted), { once: true });
+    }
+  }
+
+  #place(blocks, kept, from) {
+    const painted = (node) =>
+      node.tag
+        ? [{ ...node, children: node.children.flatMap(painted) }]
+        : this.#paint(node.text, from + node.at);
+    patch(this.element, blocks.flatMap(painted), kept);
+    this.#starts.splice(kept, Infinity, ...blocks.map(({ at }) => from + at));
   }
 }
 
-function copyButton(text) {
-  if (!navigator.clipboard) return ""; // as over plain HTTP, beyond localhost
-  const button = html("button", {}, "Copy");
-  button.onclick = async () => {
-    await navigator.clipboard.writeText(text);
-    button.textContent = "Copied";
-  };
-  return button;
+const made = new WeakMap(); // element -> what it was made from, and where its children go
+
+/** Makes the children of `parent`, after the first `kept`, into `nodes`. */
+function patch(parent, nodes, kept = 0) {
+  let old = parent.childNodes[kept];
+  for (const node of nodes) {
+    const kind = node.tag ? JSON.stringify([node.tag, node.attributes]) : "text";
+    if (made.get(old)?.kind !== kind) {
+      const [element, inner] = node.tag ? create(node) : [new Text()];
+      made.set(element, { kind, inner: inner ?? element });
+      if (old) old.replaceWith(element);
+      else parent.append(element);
+      old = element;
+    }
+    if (node.tag) patch(made.get(old).inner, node.children);
+    else if (node.startsWith(old.data)) old.appendData(node.slice(old.length));
+    else old.data = node;
+    old = old.nextSibling;
+  }
+  while (parent.childNodes.length > kept + nodes.length) parent.lastChild.remove();
+}
+
+function create({ tag, attributes }) {
+  if (tag === "pre") {
+    const code = html("pre", { tabindex: 0 });
+    const caption = html("figcaption", {}, attributes.language, copyButton(() => code.textContent));
+    return [html("figure", {}, caption, code), code];
+  }
+  const element = html(tag, attributes);
+  if (tag === "table") return [html("div", { class: "table" }, element), element];
+  if (/^(p|h\d|ul|ol)$/.test(tag)) element.dir = "auto";
+  return [element];
 }

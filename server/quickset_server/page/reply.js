@@ -2,80 +2,101 @@
 
 import { html } from "./dom.js";
 import { Prose } from "./prose.js";
-import { inspect, rowThatGuessed } from "./round.js";
+import { inspect } from "./round.js";
+import { shortName } from "./settings.js";
+import { rowThatGuessed } from "./tree.js";
 
 export class Reply {
-  rounds = []; // the traces. Number 0 is the first token's, which comes from reading the prompt
-  thinking = new Prose();
-  answer = new Prose();
+  #reply;
+  #isBusy = false;
+  #counted = 0; // the rounds that have their tokens and their bar
   #written = ""; // all tokens' text, with the markers that the server takes out of the deltas
   #tokens = [];
-  #totals = { tokens: 0, rounds: 0, decode_ms: 0 };
+  #offsets = {}; // where the thinking and the answer lie in all that was written, or -1
   #tallest = 4; // the guesses that a bar of full height stands for
   #frame = 0;
 
-  #fold = html("details", { hidden: "" }, html("summary", {}, "Thinking"), this.thinking.element);
-  #bars = html("button", { class: "bars", "aria-label": "Show the rounds", hidden: "" });
+  #thinking = new Prose((text, at) => this.#spans(text, this.#offsets.thinking, at));
+  #answer = new Prose((text, at) => this.#spans(text, this.#offsets.answer, at));
+  #fold = html("details", { hidden: "" }, html("summary", {}, "Thinking"), this.#thinking.element);
+  #progress = html("p", { class: "progress note", hidden: "" });
+  #bars = html("span", { class: "bars" });
+  #chart = html("button", { class: "chart", hidden: "" }, "Tokens from each round", this.#bars);
   #speed = html("span", { class: "speed" });
-  element = html(
-    "article",
-    { class: "reply", "aria-busy": true },
-    this.#fold,
-    this.answer.element,
-    html("footer", {}, this.#speed, this.#bars),
-  );
 
-  constructor() {
+  constructor(reply, buttons) {
+    this.#reply = reply;
+    const model = html("span", { class: "note" }, reply.model ? shortName(reply.model) : "");
+    const actions = html("div", { class: "actions" }, buttons, model);
+    const footer = html("footer", {}, html("div", {}, this.#speed, actions), this.#chart);
+    const parts = [this.#progress, this.#fold, this.#answer.element, footer];
+    this.element = html("article", { class: "reply" }, parts);
+    this.#fold.ontoggle = () => this.#render();
     this.element.onclick = ({ target }) => {
-      const number = target === this.#bars ? 1 : target.dataset.round;
-      if (number && getSelection().isCollapsed) inspect(this, Number(number));
+      const number = target.dataset.round ?? (this.#chart.contains(target) && 1);
+      if (!number || target.closest("a") || !getSelection().isCollapsed) return;
+      inspect(this, Number(number), target);
     };
   }
 
-  add({ choices: [choice], usage, timings }) {
-    if (choice?.trace) this.#addRound(choice.trace);
-    this.thinking.text += choice?.delta.reasoning_content ?? "";
-    this.answer.text += choice?.delta.content ?? "";
-    if (choice?.finish_reason === "length") this.note("Cut off at the token limit.");
-    if (usage) this.#totals = { ...timings, tokens: usage.completion_tokens };
+  /** The traces. Number 0 is the first token's, which comes from reading the prompt. */
+  get rounds() {
+    return this.#reply.rounds;
+  }
+
+  show(isBusy) {
+    this.element.ariaBusy = this.#isBusy = isBusy;
+    this.#render();
+  }
+
+  grow() {
     this.#frame ||= requestAnimationFrame(() => this.#render());
   }
 
-  note(text, kind = "note") {
-    this.element.append(html("p", { class: kind }, text));
+  #render() {
+    cancelAnimationFrame(this.#frame);
+    this.#frame = 0;
+    const { thinking, answer } = this.#reply;
+    while (this.#counted < this.rounds.length) this.#addRound(this.#counted++);
+    this.#offsets.thinking = this.#written.indexOf(thinking);
+    this.#offsets.answer = this.#written.lastIndexOf(answer);
+    this.#fold.hidden = !thinking;
+    if (this.#fold.open) this.#thinking.show(thinking, !this.#isBusy);
+    this.#answer.show(answer, !this.#isBusy);
+    this.element.classList.toggle("empty", !answer);
+    this.#showProgress();
+    this.#showSpeed();
   }
 
-  finish() {
-    this.#render();
-    this.element.setAttribute("aria-busy", false);
-  }
-
-  #addRound(trace) {
-    const round = this.rounds.push(trace) - 1;
+  #addRound(round) {
+    const trace = this.rounds[round];
     for (const [index, { text }] of trace.tokens.entries()) {
-      const start = this.#written.length;
-      const isGuessed = rowThatGuessed(trace, index) >= 0;
+      const kind = rowThatGuessed(trace, index) >= 0 ? "guessed" : "own";
       this.#written += text;
-      this.#tokens.push({ start, end: this.#written.length, round, isGuessed });
+      this.#tokens.push({ end: this.#written.length, attributes: { class: kind, "data-round": round } });
     }
-    this.#totals = { tokens: this.#tokens.length, rounds: round, decode_ms: trace.decode_ms };
     if (round === 0) return;
     const bar = html("i", { "data-round": round });
     bar.style.setProperty("--guessed", trace.tokens.length - 1);
     this.#tallest = Math.max(this.#tallest, trace.tokens.length - 1);
     this.#bars.style.setProperty("--tallest", this.#tallest);
     this.#bars.append(bar);
-    this.#bars.hidden = false;
+    this.#chart.hidden = false;
   }
 
-  #render() {
-    cancelAnimationFrame(this.#frame);
-    this.#frame = 0;
-    this.#fold.hidden = !this.thinking.text;
-    this.#paint(this.thinking, this.#written.indexOf(this.thinking.text));
-    this.#paint(this.answer, this.#written.lastIndexOf(this.answer.text));
-    const { tokens, rounds, decode_ms } = this.#totals;
-    if (!rounds) return;
+  #showProgress() {
+    const { progress, thinking, answer } = this.#reply;
+    this.#progress.hidden = !(this.#isBusy && progress && !thinking && !answer);
+    if (this.#progress.hidden) return;
+    const { processed, total } = progress;
+    const text = `Reading the prompt: ${processed.toLocaleString()} of ${total.toLocaleString()} tokens`;
+    this.#progress.replaceChildren(html("progress", { value: processed, max: total }), text);
+  }
+
+  #showSpeed() {
+    const soFar = { ...this.rounds.at(-1), tokens: this.#tokens.length, rounds: this.#counted - 1 };
+    const { tokens, rounds, decode_ms } = this.#reply.totals ?? soFar;
+    if (!(rounds > 0)) return;
     const figure = (value, unit) => html("span", {}, html("b", {}, value), ` ${unit}`);
     this.#speed.replaceChildren(
       figure(((1000 * (tokens - 1)) / decode_ms).toFixed(1), "tokens/s"),
@@ -84,18 +105,26 @@ export class Reply {
     );
   }
 
-  /** `offset` is where the prose's text lies in all that was written, or -1 if nowhere. */
-  #paint(prose, offset) {
-    if (offset < 0) return prose.render((from, to) => [prose.text.slice(from, to)]);
-    prose.render((from, to) => this.#spans(offset + from, offset + to));
+  /** Cuts `text`, which stands at `offset + at` in all that was written, into its tokens. */
+  #spans(text, offset, at) {
+    if (offset < 0) return [text];
+    const [start, spans] = [offset + at, []];
+    for (let index = this.#tokenAt(start), done = 0; done < text.length; index++) {
+      const { end = Infinity, attributes } = this.#tokens[index] ?? {};
+      const piece = text.slice(done, end - start);
+      if (piece) spans.push(attributes ? { tag: "span", attributes, children: [piece] } : piece);
+      done += piece.length;
+    }
+    return spans;
   }
 
-  #spans(from, to) {
-    return this.#tokens
-      .filter(({ start, end }) => Math.max(start, from) < Math.min(end, to))
-      .map(({ start, end, round, isGuessed }) => {
-        const text = this.#written.slice(Math.max(start, from), Math.min(end, to));
-        return html("span", { class: isGuessed ? "guessed" : "own", "data-round": round }, text);
-      });
+  #tokenAt(place) {
+    let [low, high] = [0, this.#tokens.length];
+    while (low < high) {
+      const middle = (low + high) >> 1;
+      if (this.#tokens[middle].end > place) high = middle;
+      else low = middle + 1;
+    }
+    return low;
   }
 }

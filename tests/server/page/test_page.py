@@ -1,86 +1,24 @@
-"""The chat page, in headless Chromium, against a real server whose model follows a script."""
+"""A reply on the chat page: its text, its marks and its trees."""
 
-import threading
+import json
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-import families
-from programs import find
-from quickset_engine import Options
-from quickset_server.config import Config
-from servers import server_thread, wait_until
-
-QUIET = "--disable-gpu", "--disable-quic"  # Playwright itself turns background networking off
-EOS = families.EOS
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = find("chromium", "chromium-browser", "google-chrome")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
-
-
-@pytest.fixture(scope="module")
-def server(browser, home, tmp_path_factory):
-    model = families.write_family(tmp_path_factory.mktemp("model"), "hermes")
-    options = Options(home=home, rows=4, context=400)
-    with server_thread(Config(model=model, engine=options, api_key="sesame")) as client:
-        yield client
-
-
-@pytest.fixture
-def locked(browser, server):
-    """A page that may raise no error, break no rule of its policy and load nothing foreign."""
-    page, faults = browser.new_page(), []
-    page.on("pageerror", faults.append)
-    page.on("console", lambda line: "Failed to load" in line.text or faults.append(line.text))
-    page.on("request", lambda request: request.url.startswith(server.url) or faults.append(request))
-    policy = page.goto(server.url).headers["content-security-policy"]
-    assert "default-src 'none'" in policy and "unsafe" not in policy
-    yield page
-    page.close()
-    server.script.before_pass = lambda: None
-    assert not faults
-
-
-@pytest.fixture
-def page(locked):
-    give_key(locked, "sesame")
-    expect(locked.locator("#model")).to_contain_text("model")
-    return locked
-
-
-def give_key(page, key):
-    page.get_by_label("API key").fill(key)
-    page.get_by_role("button", name="Continue").click()
-
-
-def send(page, text="Hello"):
-    """The body of the request."""
-    with page.expect_request("**/chat/completions") as sent:
-        page.get_by_label("Message").fill(text)
-        page.keyboard.press("Enter")
-    return sent.value.post_data_json
-
-
-def finished(page):
-    expect(page.get_by_role("button", name="Send")).to_be_visible()
-    return page.locator(".reply").last
-
-
-def texts(parent, selector):
-    return parent.locator(selector).all_text_contents()
+from browsing import box, finished, give_key, hold, press, said, send, texts, unlock
+from families import EOS
+from servers import wait_until
 
 
 def test_it_asks_until_the_key_is_right_and_then_remembers(locked):
     give_key(locked, "wrong")
     expect(locked.get_by_text("That key is wrong.")).to_be_visible()
-    give_key(locked, "sesame")
-    expect(locked.locator("#model")).to_contain_text("model")
+    locked.keyboard.press("Escape")
+    press(locked, "Enter the API key")
+    press(locked, "Cancel")
+    send(locked)
+    expect(unlock(locked).locator("#status")).to_be_hidden()
+    expect(finished(locked)).to_contain_text("ok")
     locked.reload()
     expect(locked.locator("#model")).to_contain_text("model")
 
@@ -97,6 +35,7 @@ def test_it_marks_the_guesses_and_draws_a_round(page, server):
     panel = page.locator("#round")
     reply.get_by_text("g", exact=True).click()
     assert texts(reply, "span.chosen") == list("fghi")
+    expect(panel).to_contain_text("3 of 3 guesses accepted")
     assert texts(panel, "g.anchor text:not(.score), g.own text:not(.score)") == list("ei")
     assert texts(panel, "g.accepted text:not(.score)") == list("fgh")
     page.keyboard.press("ArrowRight")  # the end of the reply was guessed too
@@ -133,9 +72,9 @@ def test_thinking_is_folded_and_markup_stays_text(page, server):
     page.set_viewport_size({"width": 360, "height": 420})
     send(page, markup)
     reply = finished(page)
-    assert texts(page, ".question") == [markup]
+    assert texts(page, ".question") == [markup] and not page.locator("main img").count()
     assert texts(reply, "> .prose > :not(figure)") == ["Title", f"{markup} x y", "End"]
-    assert texts(reply, ".prose :is(img, h3, code, b, pre)") == ["Title", "x", "y", code]
+    assert texts(reply, ".prose :is(img, h1, code, b, strong, pre)") == ["Title", "x", "y", code]
     expect(reply.locator("footer")).to_be_in_viewport()
     assert page.locator("main").evaluate("main => main.scrollWidth") == 360
     expect(reply.locator("details p")).to_be_hidden()
@@ -146,10 +85,7 @@ def test_thinking_is_folded_and_markup_stays_text(page, server):
 
 def test_stop_ends_the_request_and_keeps_what_has_come(page, server):
     server.script.write(*"abcdefghijkl", EOS)
-    stopped, before = threading.Event(), server.metric("generation_tokens_total")
-    server.script.before_pass = lambda: (
-        server.metric("generation_tokens_total") < before + 5 or stopped.wait(60)
-    )
+    stopped = hold(server, 5)
     send(page)
     expect(page.locator(".speed")).to_contain_text("4.00 tokens/round")
     page.get_by_role("button", name="Stop").click()
@@ -157,27 +93,121 @@ def test_stop_ends_the_request_and_keeps_what_has_come(page, server):
     wait_until(lambda: all(job.abandoned for job in server.worker._jobs.values()))
     stopped.set()
     wait_until(lambda: server.metric("request_success_total", finished_reason="abort") == 1)
-    assert [turn["content"] for turn in send(page, "Go")["messages"]] == ["Hello", "abcde", "Go"]
+    expect(box(page)).to_be_focused()
+    assert said(send(page, "Go")) == ["Hello", "abcde", "Go"]
 
 
-def test_settings_reach_the_request_and_a_refusal_spoils_nothing(page, server):
+def test_settings_fit_a_phone_on_its_side_and_reach_the_request(page, server):
     server.script.write(*"abcdefghi", EOS)
-    send(page, "x" * 1000)
-    expect(finished(page).locator(".error")).to_contain_text("400 tokens")
-    expect(page.get_by_label("Message")).to_have_value("x" * 1000)
-
-    page.get_by_role("button", name="Settings").click()
-    for label, value in ("System prompt", "Be brief"), ("Temperature", "0"), ("Max tokens", "5"):
+    page.set_viewport_size({"width": 667, "height": 320})
+    press(page, "Settings")
+    for field in page.locator("#settings label").all():
+        expect(field).to_be_in_viewport(ratio=1)
+    page.get_by_label("Temperature").press_sequentially("0.05")
+    for label, value in ("System prompt", "Be brief"), ("Max tokens", "5"):
         page.get_by_label(label).fill(value)
     page.get_by_label("Show the guesses").uncheck()
     page.keyboard.press("Escape")
     body = send(page)
-    assert [turn["content"] for turn in body["messages"]] == ["Be brief", "Hello"]
-    assert (body["temperature"], body["trace"], "top_p" in body) == (0, False, False)
+    assert said(body) == ["Be brief", "Hello"]
+    assert (body["temperature"], body["trace"], "top_p" in body) == (0.05, False, False)
     reply = finished(page)
-    assert texts(reply, "p") == ["abcde", "Cut off at the token limit."]
+    assert texts(reply, ".prose p") == ["abcde"]
+    expect(reply).to_contain_text("Cut off by Max tokens")
     assert (texts(reply, ".guessed"), texts(reply, ".speed span")[2]) == ([], "5 tokens")
 
-    page.get_by_role("button", name="New chat").click()
+    press(page, "New chat")
     expect(page.locator("#welcome")).to_be_visible()
-    assert len(send(page)["messages"]) == 2
+    assert said(send(page)) == ["Be brief", "Hello"]
+
+
+def test_markdown_keeps_its_marks_and_can_be_copied_raw(page, server):
+    answer = (
+        "|a|b|\n|-|-:|\n|😀|c|\n\n1. d\n   - e\n     ~~~sh\n     if\n       f\n     ~~~\n\n"
+        "> [g](https://example.com) ![h](https://example.com/h.png)\n\ni\n\nj"
+    )
+    server.script.write(answer, EOS)
+    send(page, "- **x**")
+    reply = finished(page)
+    expect(page.locator(".question li strong")).to_have_text("x")
+    assert texts(reply, "td") == ["😀", "c"] and texts(reply, "blockquote a") == ["g", "h"]
+    assert not page.locator("main img").count()
+    assert texts(reply, "ol ul pre") == ["if\n  f\n"]
+    for letter in "bdij":  # each byte is a token, and a round gives four
+        place = answer.encode().rindex(letter.encode())
+        token = reply.locator(".own, .guessed").get_by_text(letter, exact=True).last
+        assert token.get_attribute("data-round") == str((place + 3) // 4)
+    press(reply.locator("figure"), "Copy")
+    expect(reply.locator("figure button")).to_have_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()") == "if\n  f\n"
+    press(reply.locator("footer"), "Copy")
+    expect(reply.locator(".raw")).to_have_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()") == answer
+
+
+def test_a_code_block_can_be_scrolled_and_copied_while_it_grows(page, server):
+    server.script.write(f"```\n{'x' * 60}\nyyyyyyyyyyyyz\n```", EOS)
+    page.set_viewport_size({"width": 360, "height": 500})
+    released = hold(server, 66)
+    send(page)
+    code, copy = page.locator("pre"), page.locator("figure button")
+    expect(code).to_contain_text("y")
+    code.evaluate("code => code.scrollLeft = 90")
+    copy.hover()
+    page.mouse.down()
+    released.set()
+    expect(code).to_contain_text("z")
+    page.mouse.up()
+    expect(copy).to_have_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()").startswith("x" * 60)
+    assert code.evaluate("code => code.scrollLeft") == 90
+    expect(copy).to_have_text("Copy")
+
+
+def test_a_token_near_the_top_stays_beside_its_tree(page, server):
+    server.script.write("\n\n".join("abcdefghijklmnop"), EOS)
+    page.set_viewport_size({"width": 400, "height": 600})
+    send(page)
+    reply = finished(page)
+    for letter in "fp":
+        token = reply.get_by_text(letter, exact=True)
+        token.click()
+        expect(page.locator("#round svg")).to_be_visible()
+        page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
+        expect(token).to_be_in_viewport(ratio=0.9)
+        page.keyboard.press("Escape")
+
+
+@pytest.mark.parametrize("width", [320, 1280])
+def test_a_long_round_is_folded_around_its_failure(page, width):
+    """The tiny server verifies four rows, so these rounds of 63 guesses are written out."""
+    rows = [
+        {"id": n, "token": f" longword{n}", "parent": n - 1, "score": 0.9, "sources": ["lookup"]}
+        for n in range(64)
+    ]
+    counts = 0, 2, 40, 63
+    own = {"id": 99, "token": " instead"}
+    rounds = [([], [own])] + [(rows, [*rows[1 : count + 1], own]) for count in counts]
+    stream = ""
+    for tree, tokens in rounds:
+        tokens = [token | {"text": token["token"]} for token in tokens]
+        trace = {"rows": tree, "tokens": tokens, "path": [*range(len(tokens))], "decode_ms": 1}
+        choice = {"trace": trace, "delta": {"content": "".join(t["text"] for t in tokens)}}
+        stream += f"data: {json.dumps({'choices': [choice]})}\n\n"
+    page.route("**/chat/completions", lambda route: route.fulfill(body=f"{stream}data: [DONE]\n"))
+    page.set_viewport_size({"width": width, "height": 640})
+    send(page)
+    finished(page).locator(".bars i").first.click()
+    panel = page.locator("#round")
+    for count in counts:
+        expect(panel).to_contain_text(f"{count} of 63 guesses accepted")
+        for kind, total in ("accepted", count), ("rejected", 63 - count):
+            labels = texts(panel, f"g.{kind} text:not(.score)")
+            assert sum(int(label) if label[0] == "+" else 1 for label in labels) == total
+        for node in panel.locator("g.own, g.rejected").all():
+            expect(node).to_be_in_viewport(ratio=0.99)
+        assert panel.locator("g.own").bounding_box()["height"] > 28  # it is not just scaled down
+        page.keyboard.press("ArrowRight")
+    press(panel, "Unfold")
+    assert panel.locator("g.accepted").count() == 63
+    expect(panel.locator("g.own")).to_be_in_viewport()

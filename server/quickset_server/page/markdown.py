@@ -1,0 +1,134 @@
+"""Parses Markdown for the page, into elements whose text says where in the source it stands.
+
+The page needs those places to mark each token, and markdown-it gives only a block's lines. So a
+cursor follows the tree through the source.
+"""
+
+import re
+from itertools import accumulate
+from typing import Any
+
+from markdown_it import MarkdownIt
+from markdown_it.tree import SyntaxTreeNode
+from pydantic import Field
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+
+from ..http.bodies import Schema, read_body
+from ..http.threads import off_loop
+
+Node = dict[str, Any]  # {"tag", "attributes", "children"} or {"text", "at"}
+
+MAX_CHARACTERS = 200_000  # the page shows a longer text as it is written
+LINE_END = re.compile(r"\r\n?|\n")
+# From the end of a link's text: a destination with a title, or a reference.
+LINK_END = re.compile(r"\s*\](?:\((?:[^()]|\([^()]*\))*\)|\[[^\[\]]*\])?")
+
+
+class Parser(MarkdownIt):
+    def __init__(self) -> None:
+        super().__init__("gfm-like", {"html": False})
+        # Line breaks and indentation stay as they were typed, and escapes keep their source.
+        self.disable(["newline", "text_join"])
+        assert self.linkify
+        self.linkify.set({"fuzzy_link": False, "fuzzy_email": False})  # main.py is not a site
+
+    def validateLink(self, url: str) -> bool:
+        return url.lower().startswith(("http://", "https://", "mailto:"))
+
+
+class Body(Schema):
+    text: str = Field(max_length=MAX_CHARACTERS)
+
+
+async def answer(request: Request) -> JSONResponse:
+    body = await read_body(request, Body)
+    return await off_loop(lambda: JSONResponse(blocks(body.text)))
+
+
+def blocks(source: str) -> list[Node]:
+    """Each has `at`, the start of its first line. Places count UTF-16 units, as JavaScript does."""
+    cursor = Cursor(source)
+    tree = SyntaxTreeNode(Parser().parse(source))  # a parser's linkifier is not for two threads
+    return [cursor.block(node) for node in tree.children]
+
+
+def _element(tag: str, children: list[Node], **attributes: object) -> Node:
+    return {"tag": tag, "attributes": attributes, "children": children}
+
+
+class Cursor:
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._lines = [0, *(end.end() for end in LINE_END.finditer(source)), len(source)]
+        self._units = list(accumulate((1 + (c > "\uffff") for c in source), initial=0))
+        self._at = self._end = 0
+        self._is_in_link = False
+
+    def block(self, node: SyntaxTreeNode) -> Node:
+        assert node.map
+        (element,) = self._convert(node)
+        return element | {"at": self._units[self._lines[node.map[0]]]}
+
+    def _convert(self, node: SyntaxTreeNode) -> list[Node]:
+        if node.map:
+            self._at = max(self._at, self._lines[node.map[0]])
+            self._end = self._lines[node.map[1]]
+        match node.type:
+            case "text" | "text_special":
+                return self._text(node.content, node.markup)
+            case "hardbreak":
+                return self._text("\n")
+            case "code_inline":
+                self._pass(node.markup)
+                code = _element("code", self._text(node.content))
+                self._pass(node.markup)
+                return [code]
+            case "fence" | "code_block":
+                return [self._code(node)]
+            case "link" | "image":
+                return self._link(node)
+            case "inline":
+                return self._children(node)
+            case "list_item":
+                self._pass(node.info + node.markup)
+            case "th" | "td" if style := node.attrs.get("style"):
+                side = str(style).removeprefix("text-align:")
+                return [_element(node.tag, self._children(node), align=side)]
+        children = self._children(node)
+        return children if node.hidden else [_element(node.tag, children, **node.attrs)]
+
+    def _children(self, node: SyntaxTreeNode) -> list[Node]:
+        return [converted for child in node.children for converted in self._convert(child)]
+
+    def _code(self, node: SyntaxTreeNode) -> Node:
+        if node.type == "fence":
+            assert node.map
+            self._at = self._lines[node.map[0] + 1]
+        language = node.info.strip().partition(" ")[0]
+        return _element("pre", self._text(node.content), language=language)
+
+    def _link(self, node: SyntaxTreeNode) -> list[Node]:
+        """An image becomes a link to it, so nothing is loaded until the user asks."""
+        address = str(node.attrs.get("href") or node.attrs.get("src", ""))
+        was_in_link, self._is_in_link = self._is_in_link, True
+        children = self._children(node) or [{"text": address, "at": self._units[self._at]}]
+        self._is_in_link = was_in_link
+        if end := LINK_END.match(self._source, self._at, self._end):
+            self._at = end.end()
+        if was_in_link or not address:
+            return children
+        return [_element("a", children, href=address, target="_blank", rel="noreferrer")]
+
+    def _text(self, text: str, written: str = "") -> list[Node]:
+        """Line by line, because the source has the marks of lists and quotes between them."""
+        lines = re.findall(r".*\n|.+", text)
+        return [{"text": line, "at": self._pass(written or line)} for line in lines]
+
+    def _pass(self, text: str) -> int:
+        """Move past the next `text` and give its place. If the parser has reworded it, stay."""
+        for spelling in text, text.removesuffix("\n"):
+            if (start := self._source.find(spelling, self._at, self._end)) >= 0:
+                self._at = start + len(spelling)
+                return self._units[start]
+        return self._units[self._at]

@@ -1,0 +1,82 @@
+"""The Markdown tree that the page draws, and the places of its text in the source."""
+
+import random
+
+import pytest
+
+from quickset_server.page.markdown import blocks
+
+
+def walk(nodes):
+    for node in nodes:
+        yield node
+        yield from walk(node.get("children", ()))
+
+
+def outline(nodes):
+    return "".join(
+        node["text"] if "text" in node else f"{node['tag']}({outline(node['children'])})"
+        for node in nodes
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("- a\n  1. *b*\n- ~~c~~", "ul(li(aol(li(em(b))))li(s(c)))"),
+        ("a|b\n-|-\n`c\\|d`|", "table(thead(tr(th(a)th(b)))tbody(tr(td(code(c|d))td())))"),
+        ("> ~~~\n> a\n>   b", "blockquote(pre(a\n  b))"),
+        ("def f():\r\n    return 1", "p(def f():\n    return 1)"),
+        ("<script>a</script> &lt; \\*", "p(<script>a</script> < *)"),
+        (
+            "see main.py or https://example.com/a_b_.",
+            "p(see main.py or a(https://example.com/a_b_).)",
+        ),
+        ("[![a](http://example.com/a.png)](http://example.com)", "p(a(a))"),
+        ("![](http://example.com)", "p(a(http://example.com))"),
+    ],
+)
+def test_elements(source, expected):
+    assert outline(blocks(source)) == expected
+
+
+@pytest.mark.parametrize(
+    "address", ["javascript:f()", "JAVA&#83;CRIPT:f()", "data:image/png;base64,AA", "//host", "/v1"]
+)
+def test_only_web_and_mail_addresses_become_links(address):
+    source = f"[a]({address}) ![b]({address}) <{address}> [c]\n\n[c]: {address}"
+    assert {node.get("tag") for node in walk(blocks(source))} == {"p", None}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "1. ‸1",
+        "[a](http://b.c/d)‸d",
+        "😀 **‸😀**",
+        "```a\n‸a\n```",
+        "a\r\n\r\n- b\r\n  ‸b",
+        "a|‸a\n-|-",
+    ],
+)
+def test_text_is_placed_where_it_stands_and_not_at_its_likeness(source):
+    before, after = source.split("‸")
+    last = [node for node in walk(blocks(before + after)) if "text" in node][-1]
+    assert last["at"] == len(before.encode("utf-16-le")) // 2
+
+
+def test_any_text_parses_and_its_places_rise():
+    pieces = [
+        *"ab \n\n\t\r\0*_`~|>#-[]()!<\\😀",
+        "```",
+        "1. ",
+        "-|-",
+        "&amp;",
+        "http://a.bc",
+        "]: ",
+    ]
+    rng = random.Random(0)
+    for _ in range(300):
+        source = "".join(rng.choices(pieces, k=40))
+        places = [node["at"] for node in walk(blocks(source)) if "text" in node]
+        assert places == sorted(places), source
