@@ -1,18 +1,16 @@
 """The routes."""
 
-import time
 from collections.abc import AsyncIterator
 from functools import partial
 
 from fastapi import Depends, FastAPI, Request
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 
 from quickset_engine import RequestError
 
 from . import page
-from .chat.conversation import Json
 from .config import Config
 from .http.access import protect
 from .http.bodies import receive_body
@@ -24,8 +22,9 @@ from .protocols.openai.chat import ChatCompletions
 from .protocols.openai.completions import Completions
 from .protocols.openai.responses import Responses
 from .protocols.tokens import Tokens
-from .runtime.service import Service
+from .runtime.services import Services
 from .runtime.worker import Worker
+from .status import Status
 
 
 def create_app(worker: Worker, config: Config) -> FastAPI:
@@ -39,15 +38,7 @@ def create_app(worker: Worker, config: Config) -> FastAPI:
     app.router.default = no_route
     app.include_router(page.router)
     app.state.metrics = worker.metrics
-    info = worker.info
-    service = Service(worker)
-    card = {
-        "id": info.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "quickset",
-        "max_model_len": info.context,
-    }
+    services = Services(worker)
 
     async def has_room(http: Request) -> AsyncIterator[None]:
         """A request takes a place once its body is here, so a slow sender keeps nobody out."""
@@ -57,9 +48,9 @@ def create_app(worker: Worker, config: Config) -> FastAPI:
             yield
 
     post = partial(app.post, dependencies=[Depends(has_room, scope="function")])
-    chats, completions = ChatCompletions(service, config), Completions(service, config)
-    responses, messages = Responses(service, config), Messages(service, config)
-    tokens = Tokens(service)
+    chats, completions = ChatCompletions(services, config), Completions(services, config)
+    responses, messages = Responses(services, config), Messages(services, config)
+    tokens = Tokens(services)
     post("/v1/chat/completions")(chats.create)
     post("/v1/chat/completions/input_tokens")(chats.count_tokens)
     post("/v1/completions")(completions.create)
@@ -73,25 +64,10 @@ def create_app(worker: Worker, config: Config) -> FastAPI:
     post("/tokenize")(tokens.tokenize)
     post("/detokenize")(tokens.detokenize)
 
-    @app.get("/v1/models")
-    async def list_models() -> Json:
-        return {"object": "list", "data": [card]}
-
-    @app.get("/v1/models/{name:path}")
-    async def retrieve_model(name: str) -> Json:
-        return card
-
-    @app.get("/health")
-    async def health() -> Response:
-        trouble = worker.trouble
-        report = {
-            "status": trouble or "ok",
-            "model": info.name,
-            "drafter": info.drafter,
-            "kernels": info.kernels,
-            "kernel_fallbacks": info.fallbacks,
-        }
-        return JSONResponse(report, 503 if trouble else 200)
+    status = Status(worker, services)
+    app.get("/v1/models")(status.list_models)
+    app.get("/v1/models/{name:path}")(status.retrieve_model)
+    app.get("/health")(status.health)
 
     @app.get("/metrics")
     async def metrics() -> Response:

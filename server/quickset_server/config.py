@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from quickset_engine import Options
 
@@ -23,3 +24,6 @@ class Config:
     keep_alive_s: float = 5.0
     receive_timeout_s: float = 20.0  # for a request's headers, and for a pause in its body
     max_connections: int = 1024  # importing mlx-lm sets the limit on open files to 2,048
+    offer: Sequence[str] = ()  # further models, which load when a request names them
+    models_dirs: Sequence[Path] = ()
+    idle_unload_s: float | None = None

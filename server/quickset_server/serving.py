@@ -68,6 +68,8 @@ def serve(config: Config) -> None:
         host = f"[{config.host}]" if ":" in config.host else config.host
         info = worker.info
         log.info("Drafter: %s. Kernels: %s. Context: %d.", info.drafter, info.kernels, info.context)
+        if others := list(worker.models)[1:]:
+            log.info("Also offered: %s", ", ".join(others))
         log.info("Serving %s at http://%s:%d/v1", info.name, host, listener.getsockname()[1])
         server.run([listener])
         has_died = not worker.is_alive

@@ -1,5 +1,7 @@
 """What the engine needs to know about the hardware that it runs on."""
 
+import ctypes
+import gc
 import hashlib
 import os
 import platform
@@ -68,6 +70,23 @@ def wire_memory(limit: int) -> None:
 
 def _working_set() -> int:
     return int(mx.device_info().get("max_recommended_working_set_size", 0))
+
+
+def memory_in_use() -> dict[str, int]:
+    """MLX's counters, which any thread may read."""
+    return {
+        "mlx_active": mx.get_active_memory(),
+        "mlx_cached": mx.get_cache_memory(),
+        "mlx_peak": mx.get_peak_memory(),
+    }
+
+
+def free_memory() -> None:
+    """Give the system back what nothing refers to any more."""
+    gc.collect()
+    mx.clear_cache()
+    with suppress(AttributeError):  # only glibc has it, and only glibc needs it
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def release_thread() -> None:

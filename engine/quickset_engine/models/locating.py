@@ -3,7 +3,9 @@
 import difflib
 import logging
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,18 @@ PAGE = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([^/]+/[^/?#]+).*")
 SHARD = re.compile(r"(model.*-)(\d+)(-of-(\d+)\.safetensors)")
 USE_SAFETENSORS = "Use a safetensors copy of the model, such as mlx-community's or the original"
 
+_is_offline = ContextVar("is_offline", default=False)
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """Meanwhile, on this thread, what is not all here is an error and not a download."""
+    before = _is_offline.set(True)
+    try:
+        yield
+    finally:
+        _is_offline.reset(before)
+
 
 def locate(name: str, config_only: bool = False) -> tuple[str, Path]:
     """A model's full name and its folder. A repository that is not all here is downloaded."""
@@ -50,7 +64,7 @@ def locate(name: str, config_only: bool = False) -> tuple[str, Path]:
     else:
         page = PAGE.fullmatch(name)
         name = "/".join(entry.groups()) if entry else page[1] if page else repository(name)
-        folder = _fetch_config(name) if config_only else _fetch(name)
+        folder = _fetch_config(name) if config_only and not _is_offline.get() else _fetch(name)
     if config_only and (folder / "config.json").is_file():
         return name, folder
     if problem := _problem(folder, name):
@@ -79,6 +93,10 @@ def _fetch(name: str, cache: Path | None = None, revision: str | None = None) ->
                 return folder
         except IncompleteSnapshotError as error:
             partial = Path(error.snapshot_path)
+    if _is_offline.get():
+        if partial and not _problem(partial, name):
+            return partial
+        raise LoadError(f"{name} is not downloaded; `quickset pull {name}` fetches it")
     log.info("Fetching %s from Hugging Face", name)
     try:
         with progress.downloading(name) as bars:

@@ -18,9 +18,9 @@ class Kernels(StrEnum):
     reference = "reference"
 
 
-def option(name: str, text: str, **details: Any) -> Any:
+def option(name: str, text: str, *short: str, **details: Any) -> Any:
     variable = "QUICKSET_" + name.upper().replace("-", "_")
-    return typer.Option(f"--{name}", help=text, envvar=variable, **details)
+    return typer.Option(f"--{name}", *short, help=text, envvar=variable, **details)
 
 
 def parse_size(text: str) -> int:
@@ -32,6 +32,12 @@ def parse_size(text: str) -> int:
     if size < 1 << 20:
         raise typer.BadParameter(f"{text!r} is not a size such as 12GB or 900MiB")
     return size
+
+
+def parse_seconds(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+", text):
+        raise typer.BadParameter(f"{text!r} is not a number of seconds, such as 300")
+    return float(text)
 
 
 def parse_key(text: str) -> str:
@@ -47,7 +53,33 @@ def parse_origin(text: str) -> str:
 
 
 Model = Annotated[
-    str, option("model", "A Hugging Face repository or a folder.", metavar="REPO|FOLDER")
+    str, option("model", "A Hugging Face repository or a folder.", "-m", metavar="REPO|FOLDER")
+]
+ModelArgument = Annotated[
+    str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.", show_default=False)
+]
+Offer = Annotated[
+    list[str] | None,
+    option(
+        "offer",
+        "A further model, which loads when a request names it. all is everything downloaded."
+        " Repeatable.",
+        metavar="REPO|FOLDER|all",
+    ),
+]
+ModelsDir = Annotated[
+    list[Path] | None,
+    option("models-dir", "Offer every model under this folder. Repeatable.", metavar="FOLDER"),
+]
+IdleUnload = Annotated[
+    float | None,
+    option(
+        "idle-unload",
+        "Unload a model that has had no request for so long.",
+        metavar="SECONDS",
+        parser=parse_seconds,
+        show_default="never",
+    ),
 ]
 Drafter = Annotated[
     str,
@@ -130,6 +162,14 @@ Home = Annotated[
         "home", "For built kernels, budgets and the disk cache.", show_default="your cache folder"
     ),
 ]
+
+
+def one_model(context: typer.Context, argument: str | None, flag: str) -> str:
+    """The argument outweighs QUICKSET_MODEL, but may not contradict the flag."""
+    source = context.get_parameter_source("model")
+    if argument not in (None, flag) and source and source.name == "COMMANDLINE":
+        raise typer.BadParameter(f"both {argument} and {flag} are given; --offer adds a model")
+    return flag if argument is None else argument
 
 
 def parse_rows(text: str) -> int | None:

@@ -1,5 +1,7 @@
 """`quickset serve`."""
 
+import typer
+
 from quickset_engine import Options
 from quickset_engine.models.catalog import DEFAULT_MODEL
 
@@ -9,7 +11,12 @@ from . import options as flags
 
 
 def serve(
+    command: typer.Context,
+    name: flags.ModelArgument = None,
     model: flags.Model = DEFAULT_MODEL,
+    offer: flags.Offer = None,
+    models_dir: flags.ModelsDir = None,
+    idle_unload: flags.IdleUnload = None,
     drafter: flags.Drafter = "auto",
     rows: flags.Rows = "auto",
     chain: flags.Chain = False,
@@ -48,7 +55,7 @@ def serve(
         kv_bits=kv_bits,
     )
     config = Config(
-        model=model,
+        model=flags.one_model(command, name, model),
         engine=engine,
         host=host,
         port=port,
@@ -58,5 +65,8 @@ def serve(
         allow_hosts=allow_host or (),
         allow_unauthenticated=allow_unauthenticated,
         stall_s=stall_timeout,
+        offer=offer or (),
+        models_dirs=[folder.expanduser() for folder in models_dir or ()],
+        idle_unload_s=idle_unload,
     )
     serving.serve(config)

@@ -77,12 +77,14 @@ def _finish(update: Update, called: bool = False) -> Finish:
 class Generation:
     """`usage` and `timings` are complete once the events have ended."""
 
-    def __init__(self, settings: Settings, choices: Sequence[tuple[Request, Transcript]]) -> None:
+    def __init__(
+        self, model: str, settings: Settings, choices: Sequence[tuple[Request, Transcript]]
+    ) -> None:
         self.usage = Usage()
         self.timings = Timings()  # of the choice that was updated last
         self._mailbox: Mailbox = asyncio.Queue()
         self._transcripts = [transcript for _, transcript in choices]
-        self.jobs = [Job(settings.name, r, self._mailbox, settings.note) for r, _ in choices]
+        self.jobs = [Job(settings.name, model, r, self._mailbox, settings.note) for r, _ in choices]
 
     def abandon(self) -> None:
         for job in self.jobs:

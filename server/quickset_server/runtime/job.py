@@ -15,8 +15,11 @@ Mailbox = asyncio.Queue[tuple["Job", Update]]
 class Job:
     """Made on the event loop. The engine thread only delivers."""
 
-    def __init__(self, name: str, request: Request, mailbox: Mailbox, note: str = "") -> None:
+    def __init__(
+        self, name: str, model: str, request: Request, mailbox: Mailbox, note: str
+    ) -> None:
         self.name = name
+        self.model = model
         self.request = request
         self.completion_tokens = 0
         self.abandoned = False

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from quickset_engine import Request, RequestError, ThoughtBudget
+from quickset_engine import ModelInfo, Request, RequestError, ThoughtBudget
 
 from ..chat.conversation import Chat, Completion, Settings
 from ..chat.dialects import Dialect, Reader, Traits, dialect_for
@@ -12,6 +12,7 @@ from ..chat.plain import PlainPrompter
 from ..chat.templates import Prompter
 from ..http.threads import off_loop
 from .generation import ChatTranscript, Generation, PlainTranscript, Transcript
+from .language import LanguageModel
 from .worker import Worker
 
 MAX_CHOICES = 128  # of one request, over all its prompts
@@ -21,20 +22,24 @@ MAX_PROMPT_TOKENS = MAX_CHOICES * 4096  # likewise, unless the context is longer
 class Service:
     """Templates, tokenising and grammars can be slow, so they run off the event loop."""
 
-    def __init__(self, worker: Worker) -> None:
-        self.info = worker.info
-        self.vocabulary = worker.vocabulary
-        self.prompter = Prompter(worker.tokenizer, worker.info.context)
-        self._worker = worker
-        self._traits = Traits(worker.tokenizer, worker.vocabulary)
+    def __init__(self, worker: Worker, model: LanguageModel) -> None:
+        """The model's weights need not be loaded."""
+        self._worker, self._model = worker, model
+        self._tokenizer, self.vocabulary = model.checkpoint.tokenizer, model.checkpoint.vocabulary
+        self.prompter = Prompter(self._tokenizer, model.info.context)
+        self._traits = Traits(self._tokenizer, self.vocabulary)
         self._plain = PlainPrompter(self._traits, self.prompter)
+
+    @property
+    def info(self) -> ModelInfo:
+        return self._model.info
 
     async def chat(self, chat: Chat, settings: Settings) -> Generation:
         if chat.prediction and settings.choices > 1:
             raise RequestError("a prediction cannot go with n above 1", "prediction")
         dialect = await off_loop(dialect_for, self._traits, chat)
         request = await off_loop(self._chat_request, dialect, settings)
-        eos = {*self._worker.tokenizer.eos_token_ids, *settings.stop_tokens}
+        eos = {*self._tokenizer.eos_token_ids, *settings.stop_tokens}
         choices = [
             (replace(request, choice=choice), ChatTranscript(Reader(dialect.parse), eos))
             for choice in range(settings.choices)
@@ -121,6 +126,6 @@ class Service:
     def _start(
         self, settings: Settings, choices: Sequence[tuple[Request, Transcript]]
     ) -> Generation:
-        generation = Generation(settings, choices)
+        generation = Generation(self._model.name, settings, choices)
         self._worker.submit(generation.jobs)
         return generation

@@ -1,4 +1,4 @@
-"""The one thread that owns the engine, and the bounded queue that leads to it."""
+"""The one thread that does all MLX work, and the bounded queue that leads to it."""
 
 import asyncio
 import logging
@@ -10,59 +10,59 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 
-from quickset_engine import Engine, RequestError, Seq, Timings, Update
+from quickset_engine import Engine
 from quickset_engine.backends import machine
 
 from ..config import Config
 from ..http.errors import ApiError
 from ..metrics import Metrics
-from .fair_queue import FairQueue
-from .job import Job
+from .language import DefaultModel, LanguageModel
+from .offers import Offer, distinct, find_offers, spellings
+from .registry import Registry
+from .resident import Unfinished, Work
+from .sharing import Model
 
 log = logging.getLogger(__name__)
 
-SAVE_EVERY_S = 30
 WATCH_EVERY_S = 0.1
 IDLE_S = 0.1  # without a request, before the disk cache is written
-STARTING_S = 0.2  # between two steps; a further choice compiles its grammar as it starts
 SPARE_CONNECTIONS = 1 / 8  # of all, which no queue may take from /health
 
 
 class Worker:
-    """Loads the engine on a thread of its own, and returns once it is ready.
+    """Loads the default model on a thread of its own, and returns once it is ready.
 
     A second thread watches it, so that no request waits on an engine that will never answer.
     """
 
     def __init__(self, load: Callable[[], Engine], config: Config) -> None:
-        self.engine: Engine | None = None  # for as long as its thread runs
+        self.unfinished = Unfinished()
         self._config = config
-        self._inbox: SimpleQueue[Sequence[Job] | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Sequence[Work] | None] = SimpleQueue()
         self._places = min(
             config.engine.max_batch + config.max_queue,
             int(config.max_connections * (1 - SPARE_CONNECTIONS)),
         )
         self._preparing: set[asyncio.Task[object] | None] = set()  # the event loop's own
-        # Each with its request's first job. Whoever takes one out sends its last update.
-        self._unfinished: dict[Job, Job] = {}
-        self._lock = threading.Lock()
-        self._queue = FairQueue(config.engine.max_batch)  # the engine thread's own
-        self._jobs: dict[Seq, Job] = {}  # likewise
         self._stuck_at = self._drained_at = math.inf
         self._stopped = threading.Event()
         self._is_saving = False
 
-        loaded: Future[Engine] = Future()
-        self._thread = threading.Thread(target=self._run, args=(load, loaded), daemon=True)
+        offers, ready = find_offers(config), Future[None]()
+        self._thread = threading.Thread(target=self._run, args=(load, offers, ready), daemon=True)
         self._thread.start()
-        if loaded.exception():
+        if ready.exception():
             self._thread.join()
-        engine = loaded.result()
-        self.info = engine.info
-        self.tokenizer = engine.tokenizer
-        self.vocabulary = engine.vocabulary
-        self.metrics = Metrics(engine.info, lambda: self._stats, self._occupancy)
+        ready.result()
+        self.info = self.default.info
+        self.tokenizer = self.default.checkpoint.tokenizer
+        self.vocabulary = self.default.checkpoint.vocabulary
         threading.Thread(target=self._watch, daemon=True).start()
+
+    @property
+    def engine(self) -> Engine | None:
+        """The default model's, while it is loaded."""
+        return self.default.engine
 
     @property
     def is_alive(self) -> bool:
@@ -71,8 +71,7 @@ class Worker:
     @property
     def num_requests(self) -> int:
         """Being prepared, waiting or running."""
-        with self._lock:
-            return len(self._preparing) + len(set(self._unfinished.values()))
+        return len(self._preparing) + self.unfinished.num_requests
 
     @property
     def trouble(self) -> str | None:
@@ -101,12 +100,11 @@ class Worker:
         finally:
             self._preparing.discard(task)
 
-    def submit(self, jobs: Sequence[Job]) -> None:
+    def submit(self, jobs: Sequence[Work]) -> None:
         """The jobs of one request take one place."""
         self._preparing.discard(asyncio.current_task())
         self.check_room()
-        with self._lock:
-            self._unfinished |= dict.fromkeys(jobs, jobs[0])
+        self.unfinished.add(jobs)
         self._inbox.put(jobs)
 
     def drain(self, seconds: float) -> None:
@@ -120,103 +118,67 @@ class Worker:
         if self._is_saving:
             self._thread.join()
 
-    def _occupancy(self) -> tuple[int, int]:
-        running = self.engine.num_running if self.engine else 0
-        return running, max(0, len(self._unfinished) - running)
-
-    def _run(self, load: Callable[[], Engine], loaded: Future[Engine]) -> None:
+    def _run(self, load: Callable[[], Engine], offers: list[Offer], ready: Future[None]) -> None:
+        registry = None
         try:
-            self.engine = engine = load()
-            with suppress(RequestError):  # now, because it holds the GIL for up to a second
-                engine.vocabulary.load()
-            self._stats = engine.stats()
-            loaded.set_result(engine)
-            self._serve(engine)
+            registry = self._open(load, offers)
+            ready.set_result(None)
+            self._serve(registry)
         except BaseException as error:
-            if loaded.done():
+            if ready.done():
                 log.exception("The engine has stopped")
             else:
-                loaded.set_exception(error)
+                ready.set_exception(error)
         finally:
-            self.engine = None
+            if registry:
+                registry.close()
             machine.release_thread()
 
-    def _serve(self, engine: Engine) -> None:
-        next_save = 0.0
-        while self._take_jobs(engine):
-            self._stuck_at = time.monotonic() + self._config.stall_s
-            self._step(engine)
-            self._stuck_at = math.inf
-            if not self._queue and time.monotonic() > next_save:
-                engine.planner.save()
-                next_save = time.monotonic() + SAVE_EVERY_S
-        self._is_saving = True
-        engine.save()
+    def _open(self, load: Callable[[], Engine], offers: list[Offer]) -> Registry:
+        self.default = default = DefaultModel(load, self.unfinished)
+        _, *others = kept = distinct(offers := [default.offer, *offers])
+        models: list[Model] = [default, *map(self._model_for, others)]
+        limit = default.options.memory or machine.safe_memory()
+        registry = Registry(models, limit, self._config.idle_unload_s)
+        self.models, self.names = registry.models, spellings(offers, kept)
+        self.metrics = Metrics({model.name: model.metrics for model in models}, limit, self._config)
+        return registry
 
-    def _next_jobs(self, engine: Engine) -> Sequence[Job] | None:
-        """Wait for them, and meanwhile write the disk cache, a file at a time."""
+    def _model_for(self, offer: Offer) -> Model:
+        return LanguageModel(offer, self._config.engine, self.unfinished)
+
+    def _serve(self, registry: Registry) -> None:
+        while self._take_requests(registry):
+            registry.admit()  # a load is no stall, however long it takes
+            self._stuck_at = time.monotonic() + self._config.stall_s
+            registry.step()
+            self._stuck_at = math.inf
+        self._is_saving = True
+        registry.save()
+
+    def _take_requests(self, registry: Registry) -> bool:
+        """Take in all that have come. If there is nothing to do, wait. False means stop."""
+        with suppress(Empty):
+            while not (registry.has_work and self._inbox.empty()):
+                if (request := self._next_request(registry)) is None:
+                    return False
+                registry.add(request)
+        return True
+
+    def _next_request(self, registry: Registry) -> Sequence[Work] | None:
+        """Meanwhile write the disk cache, a file at a time. `Empty` means a model has expired."""
         with suppress(Empty):
             return self._inbox.get(timeout=IDLE_S)
-        while self._inbox.empty() and engine.write_cache():
-            self._stats = engine.stats()
-        return self._inbox.get()
-
-    def _take_jobs(self, engine: Engine) -> bool:
-        """Move new jobs into the engine, and wait for one if it is idle. False means stop."""
-        while not (self._queue and self._inbox.empty()):
-            if (jobs := self._next_jobs(engine)) is None:
-                return False
-            self._queue.add(jobs)
-        until = time.monotonic() + STARTING_S
-        for job in self._queue.release():
-            if not self._start(engine, job):
-                self._queue.finish(job)
-            if time.monotonic() > until:
-                break
-        return True
-
-    def _start(self, engine: Engine, job: Job) -> bool:
-        if job.abandoned:
-            self._deliver(job, Update([], "", 0, Timings(), "abort"))
-            return False
-        try:
-            self._jobs[engine.submit(job.request)] = job
-        except Exception:
-            log.exception("A request could not be started")
-            self._fail(job)
-            return False
-        return True
-
-    def _step(self, engine: Engine) -> None:
-        updates = []
-        for seq in [seq for seq, job in self._jobs.items() if job.abandoned]:
-            engine.cancel(seq)
-            updates.append((seq, seq.report([], [])))
-        updates += engine.step()
-        self._stats = engine.stats()
-        for seq, update in updates:
-            self._deliver(self._jobs[seq], update)
-            if update.finish_reason:
-                self._queue.finish(self._jobs.pop(seq))
-
-    def _deliver(self, job: Job, update: Update) -> None:
-        with self._lock:
-            if job not in self._unfinished:
-                return
-            if update.finish_reason:
-                del self._unfinished[job]
-            self.metrics.observe(update, len(job.request.prompt), job.completion_tokens)
-            job.deliver(update)
-
-    def _fail(self, job: Job, error: ApiError | None = None) -> None:
-        job.abandon()
-        self._deliver(job, Update([], "", 0, Timings(), "error", error=error))
+        while self._inbox.empty() and registry.write_cache():
+            pass
+        seconds = max(0, registry.next_expiry - time.monotonic())
+        return self._inbox.get(timeout=min(seconds, threading.TIMEOUT_MAX / 2))
 
     def _watch(self) -> None:
         while not self._stopped.wait(WATCH_EVERY_S):
             overdue = time.monotonic() > min(self._stuck_at, self._drained_at)
-            if self._unfinished and (overdue or not self._thread.is_alive()):
+            if (overdue or not self._thread.is_alive()) and (works := list(self.unfinished.works)):
                 trouble = self.trouble or "the engine has stalled"
-                log.error("Ending %d request(s): %s", len(self._unfinished), trouble)
-                for job in list(self._unfinished):
-                    self._fail(job, ApiError(503, trouble))
+                log.error("Ending %d request(s): %s", len(works), trouble)
+                for work in works:
+                    self.models[work.model].fail(work, ApiError(503, trouble))

@@ -83,7 +83,7 @@ def ask(server, messages=HELLO, **fields):
 
 def prompt_of(server, **fields):
     seen = []
-    server.script.before_pass = lambda: seen.extend(server.worker._jobs.values())
+    server.script.before_pass = lambda: seen.extend(server.worker.unfinished.works.values())
     server.chat(max_tokens=1, **fields)
     return server.worker.tokenizer.decode(seen[0].request.prompt)
 
@@ -197,7 +197,7 @@ def test_guesses_beyond_the_trigger_are_not_taken(serve):
 
 def test_free_text_needs_no_mask(serve):
     server, guides = serve("hermes", "<think>a <tool_call> tag</think>Plain <|im_start|>"), []
-    running = server.worker._jobs
+    running = server.worker.engine.scheduler.running
     server.script.before_pass = lambda: guides.extend(seq.sampler.guide for seq in running)
     assert ask(server, tools=[tool(strict=True)]) == ("a <tool_call> tag", "Plain ", [], "stop")
     assert guides

@@ -75,7 +75,7 @@ def test_a_disconnect_cancels_within_a_round(start, phase, stream):
             connections.append(connect(server, stream=stream))
             wait_until(lambda: server.metric("num_requests_waiting") == 1)
         connections.pop().close()
-        wait_until(lambda: any(job.abandoned for job in list(server.worker._unfinished)))
+        wait_until(lambda: any(job.abandoned for job in list(server.worker.unfinished.works)))
         gate.allow(2 if connections else 1)
         wait_until(lambda: ended(server, "abort") == 1)
         assert connections or gate.entered == 3

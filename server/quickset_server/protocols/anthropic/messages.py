@@ -12,7 +12,7 @@ from ...http.bodies import read_body
 from ...http.errors import ApiError
 from ...http.threads import off_loop
 from ...runtime.generation import Generation
-from ...runtime.service import Service
+from ...runtime.services import Services
 from ..parts import Part, PartedReply
 from .schema import CountRequest, MessageRequest
 
@@ -26,21 +26,23 @@ STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_
 
 
 class Messages:
-    def __init__(self, service: Service, config: Config) -> None:
-        self._service = service
+    def __init__(self, services: Services, config: Config) -> None:
+        self._services = services
         self._config = config
 
     async def create(self, http: Request) -> Response:
-        arrival, info = time.perf_counter(), self._service.info
+        arrival = time.perf_counter()
         body = await read_body(http, MessageRequest)
-        settings = body.settings(info.sampling, arrival)
-        generation = await self._service.chat(await off_loop(body.chat), settings)
-        reply = MessageReply(generation, settings, info.name)
+        service = await self._services.language(body.model)
+        settings = body.settings(service.info.sampling, arrival)
+        generation = await service.chat(await off_loop(body.chat), settings)
+        reply = MessageReply(generation, settings, service.info.name)
         return await reply.send(http, body.stream, self._config)
 
     async def count_tokens(self, http: Request) -> Json:
         body = await read_body(http, CountRequest)
-        return {"input_tokens": len(await self._service.prompt(await off_loop(body.chat)))}
+        service = await self._services.language(body.model)
+        return {"input_tokens": len(await service.prompt(await off_loop(body.chat)))}
 
 
 class MessageReply(PartedReply):

@@ -7,7 +7,7 @@ from functools import partial
 from starlette.requests import Request
 from starlette.responses import Response
 
-from quickset_engine import Logprob
+from quickset_engine import Logprob, Vocabulary
 
 from ...chat.conversation import Json
 from ...chat.events import Answer, Arguments, Call, CallStart, Finish, Reasoning, Round, Text
@@ -16,7 +16,7 @@ from ...http.bodies import read_body
 from ...http.streaming import StreamedReply, whole_reply
 from ...http.threads import off_loop
 from ...runtime.generation import Generation
-from ...runtime.service import Service
+from ...runtime.services import Services
 from .chat_schema import ChatRequest
 from .chat_tools import custom_input
 from .envelope import Envelope, choice, token_text
@@ -24,37 +24,43 @@ from .trace import trace_field
 
 
 class ChatCompletions:
-    def __init__(self, service: Service, config: Config) -> None:
-        self._service = service
+    def __init__(self, services: Services, config: Config) -> None:
+        self._services = services
         self._config = config
 
     async def create(self, http: Request) -> Response:
-        arrival, info = time.perf_counter(), self._service.info
+        arrival = time.perf_counter()
         body = await read_body(http, ChatRequest)
-        settings = body.settings(info.sampling, arrival)
-        generation = await self._service.chat(await off_loop(body.chat), settings)
+        service = await self._services.language(body.model)
+        settings = body.settings(service.info.sampling, arrival)
+        generation = await service.chat(await off_loop(body.chat), settings)
         custom = {tool.custom.name for tool in body.tools if tool.type == "custom" and tool.custom}
-        envelope = Envelope(settings.name, info.name, generation)
+        envelope = Envelope(settings.name, service.info.name, generation)
+        choices = Choices(generation, service.vocabulary, custom)
         if body.stream:
-            deltas, usage = self._deltas(generation, custom), body.stream_options.include_usage
+            deltas, usage = choices.deltas(), body.stream_options.include_usage
             chunks = envelope.chunks("chat.completion.chunk", deltas, usage)
             return StreamedReply(generation, chunks, self._config)
-        reply = envelope.whole("chat.completion", self._choices(generation, body.logprobs, custom))
+        reply = envelope.whole("chat.completion", choices.whole(body.logprobs))
         return await whole_reply(generation, reply, http)
 
     async def count_tokens(self, http: Request) -> Json:
         body = await read_body(http, ChatRequest)
-        return {"input_tokens": len(await self._service.prompt(await off_loop(body.chat)))}
+        service = await self._services.language(body.model)
+        return {"input_tokens": len(await service.prompt(await off_loop(body.chat)))}
 
     async def apply_template(self, http: Request) -> Json:
         body = await read_body(http, ChatRequest)
-        return {
-            "prompt": await self._service.decode(
-                await self._service.prompt(await off_loop(body.chat))
-            )
-        }
+        service = await self._services.language(body.model)
+        return {"prompt": await service.decode(await service.prompt(await off_loop(body.chat)))}
 
-    async def _deltas(self, generation: Generation, custom: set[str]) -> AsyncIterator[Json]:
+
+class Choices:
+    def __init__(self, generation: Generation, vocabulary: Vocabulary, custom: set[str]) -> None:
+        self._generation, self._vocabulary, self._custom = generation, vocabulary, custom
+
+    async def deltas(self) -> AsyncIterator[Json]:
+        generation, custom = self._generation, self._custom
         held: dict[int, tuple[int, Call]] = {}  # a custom call's input is known once it is whole
         for index in range(len(generation.jobs)):
             yield choice(index, delta={"role": "assistant", "content": ""})
@@ -64,7 +70,7 @@ class ChatCompletions:
                 yield choice(index, delta={"tool_calls": [{"index": number} | _call(made, custom)]})
             match event:
                 case Round():
-                    trace = trace_field(event, self._service.vocabulary)
+                    trace = trace_field(event, self._vocabulary)
                     yield choice(index, delta={}, trace=trace)
                 case Reasoning(text):
                     yield choice(index, delta={"reasoning_content": text})
@@ -84,22 +90,20 @@ class ChatCompletions:
                 case Finish(reason):
                     yield choice(index, finish=reason, delta={})
 
-    async def _choices(
-        self, generation: Generation, with_logprobs: bool, custom: set[str]
-    ) -> list[Json]:
+    async def whole(self, with_logprobs: bool) -> list[Json]:
         return [
             choice(
                 index,
                 self._logprobs(answer.logprobs) if with_logprobs else None,
                 answer.finish_reason,
-                message=_message(answer, custom),
+                message=_message(answer, self._custom),
             )
-            for index, answer in enumerate(await generation.answers())
+            for index, answer in enumerate(await self._generation.answers())
         ]
 
     def _logprobs(self, entries: Sequence[Logprob]) -> Json:
         def describe(token: int, logprob: float) -> Json:
-            data = self._service.vocabulary.bytes_of(token)
+            data = self._vocabulary.bytes_of(token)
             return {"token": token_text(data), "logprob": logprob, "bytes": list(data)}
 
         def listed(e: Logprob) -> Json:

@@ -20,6 +20,7 @@ from ...http.streaming import StreamedReply, whole_reply
 from ...http.threads import off_loop
 from ...runtime.generation import Generation
 from ...runtime.service import Service
+from ...runtime.services import Services
 from ..parameters import TokenCount
 from .constraints import Constrained
 from .envelope import Envelope, choice, token_text
@@ -54,17 +55,18 @@ class CompletionRequest(Constrained):
 
 
 class Completions:
-    def __init__(self, service: Service, config: Config) -> None:
-        self._service = service
+    def __init__(self, services: Services, config: Config) -> None:
+        self._services = services
         self._config = config
 
     async def create(self, http: Request) -> Response:
-        arrival, info = time.perf_counter(), self._service.info
+        arrival = time.perf_counter()
         body = await read_body(http, CompletionRequest)
-        settings = body.settings(info.sampling, arrival)
-        generation = await self._service.complete(await off_loop(body.completion), settings)
-        envelope = Envelope(settings.name, info.name, generation)
-        pieces = self._pieces(generation, body)
+        service = await self._services.language(body.model)
+        settings = body.settings(service.info.sampling, arrival)
+        generation = await service.complete(await off_loop(body.completion), settings)
+        envelope = Envelope(settings.name, service.info.name, generation)
+        pieces = self._pieces(service, generation, body)
         if body.stream:
             chunks = envelope.chunks("text_completion", pieces, body.stream_options.include_usage)
             return StreamedReply(generation, chunks, self._config)
@@ -72,8 +74,10 @@ class Completions:
             generation, envelope.whole("text_completion", _collect(pieces)), http
         )
 
-    async def _pieces(self, generation: Generation, body: CompletionRequest) -> AsyncIterator[Json]:
-        pages = await off_loop(self._pages, generation, body)
+    async def _pieces(
+        self, service: Service, generation: Generation, body: CompletionRequest
+    ) -> AsyncIterator[Json]:
+        pages = await off_loop(self._pages, service, generation, body)
         async for index, event in generation.events():
             match event:
                 case Echo(entries):
@@ -84,8 +88,10 @@ class Completions:
                 case Finish(reason):
                     yield choice(index, pages[index].table([]), reason, text="")
 
-    def _pages(self, generation: Generation, body: CompletionRequest) -> list["Page"]:
-        decode, vocabulary = self._service.prompter.decode, self._service.vocabulary
+    def _pages(
+        self, service: Service, generation: Generation, body: CompletionRequest
+    ) -> list["Page"]:
+        decode, vocabulary = service.prompter.decode, service.vocabulary
         is_shown = body.echo or body.logprobs is not None
         texts = [p if isinstance(p, str) else decode(p) if is_shown else "" for p in body.prompt]
         return [

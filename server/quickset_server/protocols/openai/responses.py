@@ -15,7 +15,7 @@ from ...http.bodies import read_body
 from ...http.errors import ApiError
 from ...http.threads import off_loop
 from ...runtime.generation import Generation
-from ...runtime.service import Service
+from ...runtime.services import Services
 from ..parts import Part, PartedReply
 from .chat_tools import custom_input
 from .responses_schema import ResponseRequest
@@ -32,25 +32,27 @@ ITEMS = {
 
 
 class Responses:
-    def __init__(self, service: Service, config: Config) -> None:
-        self._service = service
+    def __init__(self, services: Services, config: Config) -> None:
+        self._services = services
         self._config = config
         self._store = ResponseStore()
 
     async def create(self, http: Request) -> Response:
-        arrival, info = time.perf_counter(), self._service.info
+        arrival = time.perf_counter()
         body = await read_body(http, ResponseRequest)
+        service = await self._services.language(body.model)
         history = await off_loop(self._store.resolve, body)
-        settings = body.settings(info.sampling, arrival)
-        generation = await self._service.chat(await off_loop(body.chat), settings)
+        settings = body.settings(service.info.sampling, arrival)
+        generation = await service.chat(await off_loop(body.chat), settings)
         keep = partial(self._store.add, history=history) if body.store else None
-        reply = ResponseReply(generation, body, settings, info.name, keep)
+        reply = ResponseReply(generation, body, settings, service.info.name, keep)
         return await reply.send(http, body.stream, self._config)
 
     async def count_tokens(self, http: Request) -> Json:
         body = await read_body(http, ResponseRequest)
+        service = await self._services.language(body.model)
         await off_loop(self._store.resolve, body)
-        tokens = await self._service.prompt(await off_loop(body.chat))
+        tokens = await service.prompt(await off_loop(body.chat))
         return {"object": "response.input_tokens", "input_tokens": len(tokens)}
 
     async def retrieve(self, name: str, stream: str = "false") -> Response:

@@ -1,0 +1,57 @@
+"""The models that are on this machine: in the Hugging Face cache, or under a folder."""
+
+import importlib.util
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from huggingface_hub import CachedRepoInfo, scan_cache_dir
+from huggingface_hub.errors import CacheNotFound
+from mlx_lm.utils import MODEL_REMAPPING
+
+from ..errors import LoadError
+from .locating import locate, offline
+
+DEPTH = 2  # LM Studio keeps a model in PUBLISHER/NAME
+TOKENIZERS = "tokenizer.json", "tokenizer.model", "tokenizer_config.json"
+
+
+def cached_repositories() -> list[CachedRepoInfo]:
+    """Whole or not, and whichever program fetched them."""
+    try:
+        found = [repo for repo in scan_cache_dir().repos if repo.repo_type == "model"]
+    except CacheNotFound:
+        return []
+    return sorted(found, key=lambda repo: repo.repo_id.lower())
+
+
+def downloaded(name: str) -> Path | None:
+    """The folder of a repository whose config and weights are all here."""
+    try:
+        with offline():
+            return locate(name)[1]
+    except LoadError:
+        return None
+
+
+def folders_under(root: Path, depth: int = DEPTH) -> Iterator[Path]:
+    """Those with a config and weights, the root included."""
+    if (root / "config.json").is_file():
+        yield from [root] if downloaded(str(root.absolute())) else []
+    elif depth:
+        for inner in sorted(root.glob("[!.]*/")):
+            yield from folders_under(inner, depth - 1)
+
+
+def is_language_model(folder: Path) -> bool:
+    """Whether mlx-lm has code for it, and it can write text alone, as a trained drafter cannot."""
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        kind = MODEL_REMAPPING.get(config["model_type"], config["model_type"])
+        has_code = kind.isidentifier() and importlib.util.find_spec(f"mlx_lm.models.{kind}")
+        names = " ".join(config.get("architectures") or ()).lower()
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return False
+    is_drafter = any(word in names for word in ("draft", "eagle", "assistant", "dspark"))
+    has_tokenizer = any((folder / name).is_file() for name in TOKENIZERS)
+    return bool(has_code) and has_tokenizer and not is_drafter

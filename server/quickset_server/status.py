@@ -1,0 +1,56 @@
+"""GET /v1/models and /health."""
+
+import time
+
+from fastapi.responses import JSONResponse, Response
+
+from .chat.conversation import Json
+from .runtime.language import LanguageModel
+from .runtime.services import Services
+from .runtime.sharing import Model
+from .runtime.worker import Worker
+
+
+class Status:
+    def __init__(self, worker: Worker, services: Services) -> None:
+        self._worker, self._services = worker, services
+        self._started = int(time.time())
+
+    async def list_models(self) -> Json:
+        return {"object": "list", "data": [*map(self._card, self._worker.models.values())]}
+
+    async def retrieve_model(self, name: str) -> Json:
+        return self._card(self._services.find(name))
+
+    async def health(self) -> Response:
+        trouble, info = self._worker.trouble, self._worker.default.info
+        report = {
+            "status": trouble or "ok",
+            "model": info.name,
+            "drafter": info.drafter,
+            "kernels": info.kernels,
+            "kernel_fallbacks": info.fallbacks,
+            "models": [*map(self._condition, self._worker.models.values())],
+        }
+        return JSONResponse(report, 503 if trouble else 200)
+
+    def _card(self, model: Model) -> Json:
+        return {
+            "id": model.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "quickset",
+            "max_model_len": model.context,
+            "kind": model.offer.kind,
+            "loaded": model.state == "loaded",
+        }
+
+    def _condition(self, model: Model) -> Json:
+        engine = model.engine if isinstance(model, LanguageModel) else None
+        return {
+            "model": model.name,
+            "kind": model.offer.kind,
+            "state": model.state,
+            "drafter": engine and engine.info.drafter,
+            "requests": self._worker.unfinished.count(model.name),
+        }
