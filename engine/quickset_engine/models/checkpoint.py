@@ -68,10 +68,12 @@ class Checkpoint:
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.tokenizer, self.vocab)
 
-    def lazy_model(self) -> Any:
+    def lazy_model(self, classes: tuple[type, type] | None = None, **changes: Any) -> Any:
+        """`classes` are a model and its arguments in the place of mlx-lm's own."""
+        own = {"get_model_classes": lambda config: classes} if classes else {}
         with _plain_path(self.folder) as folder:
-            rope = metadata.rope_settings(self.config)
-            model, config = utils.load_model(folder, lazy=True, model_config=rope)
+            changes = metadata.rope_settings(self.config) | changes
+            model, config = utils.load_model(folder, lazy=True, model_config=changes, **own)
         if self._quantize_to:
             with redirect_stdout(None):
                 utils.quantize_model(model, config, GROUP_SIZE, self._quantize_to)
