@@ -12,7 +12,7 @@ import numpy as np
 from .cache import Cache, Subscriber, Tensors
 from .cache.blocks import Tokens
 from .cache.interface import nested, unnested
-from .cache.kv import capacity_for
+from .cache.kv import ROOM, capacity_for
 from .errors import one_line
 from .logprobs import Logprob
 from .request import Request, Timings, Update, ms_since
@@ -26,7 +26,6 @@ from .tree import MAX_ROWS
 log = logging.getLogger(__name__)
 
 TARGET = "target"
-ROOM = 2 * MAX_ROWS  # slots that are reserved beyond the tokens
 
 States = tuple[Cache, dict[str, Any]]  # the target's, and each drafter's under its name
 

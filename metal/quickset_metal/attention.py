@@ -15,7 +15,7 @@ ENOUGH_GROUPS = 1024  # SIMD-groups to fill a GPU. More would only add partial r
 
 def attention_fits(queries: mx.array, keys: mx.array, values: mx.array, layout: Layout) -> bool:
     rows, dim = queries.shape[2:]
-    alike = keys.shape == values.shape and queries.dtype == keys.dtype == values.dtype
+    alike = keys.shape == values.shape and keys.dtype == values.dtype in (queries.dtype, mx.int8)
     return alike and dim in range(8, 257, 4) and rows <= MAX_ROWS and layout.nodes <= MAX_NODES
 
 
@@ -30,7 +30,9 @@ def attention(
     sinks: mx.array | None,
 ) -> mx.array:
     _, heads, rows, dim = queries.shape
-    _, kv_heads, capacity, _ = keys.shape
+    if keys.dtype == mx.int8:
+        keys, values = keys.view(mx.uint32), values.view(mx.uint32)
+    _, kv_heads, capacity, width = keys.shape
     first, end = max(0, past + 1 - window) if window else 0, past + layout.nodes
     # The heads that share keys, times the rows, make one list of queries.
     tiles = ceil_div(heads // kv_heads * rows, TILE)
@@ -42,7 +44,8 @@ def attention(
 
     sums, peaks, totals = launch(
         "attend_span",
-        {"T": queries.dtype, "DIM": dim, "GROUP": heads // kv_heads, "BLOCK": BLOCK},
+        {"T": queries.dtype, "S": keys.dtype, "DIM": dim, "WIDTH": width}
+        | {"GROUP": heads // kv_heads, "BLOCK": BLOCK},
         {
             "queries": queries,
             "keys": keys,

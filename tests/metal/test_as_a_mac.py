@@ -70,6 +70,17 @@ def test_the_qwen_pair_writes_the_plain_reply(pair, make_engine, branches):
     assert not engine.info.fallbacks
 
 
+def test_8_bit_caches_take_the_kernel_and_the_fused_prefill(pair, make_engine, branches):
+    target, _ = pair(mx.float32)
+    engine = make_engine(target, drafter="lookup", kv_bits=8, rows=4)
+    plain = make_engine(target, drafter="none", kv_bits=8, kernels="reference")
+    branches.clear()
+    fields = {"max_tokens": 4, "ignore_eos": True}
+    assert run(engine, PROMPT, **fields)[0] == run(plain, PROMPT, **fields)[0]
+    assert branches["attention"] and branches["fused"]
+    assert not engine.info.fallbacks
+
+
 def test_the_qwen_pair_in_16_bits_stays_within_rounding(pair, make_engine):
     target, drafter = pair(mx.bfloat16)
     engine = make_engine(target, drafter=drafter, rows=4)

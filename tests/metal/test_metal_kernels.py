@@ -54,6 +54,14 @@ def test_attention_with_windows_sinks_and_a_growing_tree(window, start):
     assert_agrees("attention", *args, 3 * normal(F32, 4))
 
 
+@pytest.mark.parametrize("dim", [24, 96, 256])
+def test_attention_over_8_bit_slots(dim):
+    q, k, v, *rest = attention_args(random_tree(np.random.default_rng(2), 6), 70, dim=dim)
+    k, v = (Backend.pack_slots(mx.nan_to_num(buffer, 9.0)) for buffer in (k, v))
+    ours, exact = (op(q, k, v, *rest, None) for op in (quickset_metal.attention, Backend.attention))
+    checks.compare(ours, exact, TOLERANCES[F32])
+
+
 @pytest.mark.parametrize("window", [None, 3, 70])
 def test_attention_of_a_block_that_sees_itself_whole(window):
     q, k, v, _, past, scale, _ = attention_args(Tree.chain(range(16)), 100, window=window)

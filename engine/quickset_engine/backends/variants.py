@@ -14,6 +14,7 @@ import mlx.core as mx
 import quickset_metal
 
 from ..tree import Tree
+from . import packed
 from .checks import TREE
 from .layout import Layout
 from .reference import Pending
@@ -72,6 +73,7 @@ class Attention:
     dtype: mx.Dtype
     window: int | None = None
     sinks: mx.Dtype | None = None
+    is_packed: bool = False
 
     @classmethod
     def match(
@@ -91,10 +93,11 @@ class Attention:
         if not fits or softcap or reach is not None or (window and window < KEYS[0]):
             return None, None
         _, heads, rows, dim = queries.shape
+        is_packed = packed.is_packed(keys)
         sink_type = None if sinks is None else sinks.dtype
-        variant = cls(heads, keys.shape[1], dim, queries.dtype, window, sink_type)
+        variant = cls(heads, keys.shape[1], dim, queries.dtype, window, sink_type, is_packed)
         seen = min(past, window or past)
-        if rows == 1 or seen < KEYS[0]:
+        if (rows == 1 and not is_packed) or seen < KEYS[0]:
             return variant, None
         timed = min(n for n in ROWS if n >= rows), max(n for n in KEYS if n <= seen)
         return variant, Size(*timed, layout.is_causal)
@@ -116,6 +119,7 @@ class Attention:
     def _args(self, layout: Layout, past: int, window: int | None) -> Args:
         slots = past + layout.nodes + 5
         cache = [normal(self.dtype, 1, self.kv_heads, slots, self.dim, seed=n) for n in (1, 2)]
+        cache = list(map(packed.pack_slots, cache)) if self.is_packed else cache
         queries = normal(self.dtype, 1, self.heads, layout.rows, self.dim)
         sinks = None if self.sinks is None else normal(self.sinks, self.heads)
         return queries, *cache, layout, past, self.dim**-0.5, window, sinks
@@ -123,6 +127,7 @@ class Attention:
     def __str__(self) -> str:
         text = f"{self.heads}/{self.kv_heads} heads of {self.dim}, {type_name(self.dtype)}"
         text += f", window {self.window}" if self.window else ""
+        text += ", 8-bit slots" if self.is_packed else ""
         return text if self.sinks is None else f"{text}, sinks"
 
 

@@ -5,10 +5,12 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
+from ..tree import MAX_ROWS
 from .accepted import Accepted
 from .interface import Tensors
 
 NAMES = "keys", "values"
+ROOM = 2 * MAX_ROWS  # slots that a sequence reserves beyond its tokens
 
 
 def capacity_for(slots: int) -> int:
@@ -96,7 +98,8 @@ class KeyValues:
     def footprint(self, tokens: int, rows: int) -> int:
         """Bytes for so much history, during a pass of so many rows."""
         slot = sum(buffer.nbytes // buffer.shape[2] for buffer in self.buffers)
-        return slot * (capacity_for(min(tokens, self.window or tokens) + rows) + rows)
+        held = min(tokens, self.window) + rows if self.window else tokens + ROOM
+        return slot * (capacity_for(held) + rows)
 
     def _between(self, start: int, end: int) -> Tensors:
         return {n: buffer[:, :, start:end] for n, buffer in zip(NAMES, self.buffers, strict=False)}

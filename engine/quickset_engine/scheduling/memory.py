@@ -44,7 +44,9 @@ class Memory:
         is_fused = shape.head_dim in traits.fused_dims and not shape.has_softcap
         self._chunk_keeps_scores = not (traits.fused_attention or is_fused)
         self._chunk = traits.prefill_rows
-        while self._chunk > LEAST_CHUNK and 2 * self._activations > self.limit - weights:
+        while (
+            self._chunk > LEAST_CHUNK and 2 * self._activations(self._chunk) > self.limit - weights
+        ):
             self._chunk //= 2
 
         # The tokens that one sequence can grow to. Without room for two, nothing can be served.
@@ -67,15 +69,21 @@ class Memory:
 
     def working(self, tokens: int) -> int:
         """For a pass, or for the copy of one layer's slots between two passes."""
-        shape, scores = self._shape, 0
-        if not self._traits.fused_attention:
-            scores = shape.heads * self._verify_rows * tokens
-            scores += self._kv_bits is not None and 2 * shape.head_dim * tokens  # a head, unpacked
+        shape, chunk = self._shape, self._chunk
+        score = 2 * shape.itemsize  # and its weight
+        prefill = self._activations(chunk)
+        verify = self._activations(chunk // 4 + self._verify_rows)  # with a short chunk beside it
+        verify += LOGIT_BYTES * self._verify_rows * shape.vocab
         if self._chunk_keeps_scores:
-            scores = max(scores, min(MAX_SCORES, shape.heads * min(self._chunk, tokens) * tokens))
-        logits = LOGIT_BYTES * self._verify_rows * shape.vocab
-        copy = shape.kv_heads * shape.head_dim * shape.itemsize * tokens * 9 // 8
-        return max(self._activations + logits + 2 * shape.itemsize * scores, copy)
+            prefill += score * min(MAX_SCORES, shape.heads * min(chunk, tokens) * tokens)
+            verify += score * min(MAX_SCORES, shape.heads * min(chunk // 4, tokens) * tokens)
+        unpacked = 0
+        if not self._traits.fused_attention:
+            verify += score * shape.heads * self._verify_rows * tokens
+            unpacked = 4 * shape.head_dim * shape.itemsize * tokens if self._kv_bits else 0
+        itemsize = 1 if self._kv_bits else shape.itemsize
+        copy = shape.kv_heads * shape.head_dim * itemsize * tokens * 5 // 4
+        return max(prefill + unpacked, verify + unpacked, copy)
 
     def needed(self, tokens: int) -> int:
         """For one sequence's caches, in the target and the drafters."""
@@ -90,9 +98,7 @@ class Memory:
         chunks = -(-uncomputed // most)
         return -(-uncomputed // chunks)  # even: a last chunk of a few rows costs a whole pass
 
-    @property
-    def _activations(self) -> int:
-        """MLX allocates ahead of the device, so several layers' are alive at once."""
-        rows = max(self._chunk, self._chunk // 4 + self._verify_rows)
+    def _activations(self, rows: int) -> int:
+        """MLX allocates ahead of the device, so a few layers' are alive at once."""
         shape = self._shape
-        return min(shape.layers, 4) * rows * shape.itemsize * (14 * shape.width + 3 * shape.inner)
+        return min(shape.layers, 3) * rows * shape.itemsize * (14 * shape.width + 3 * shape.inner)

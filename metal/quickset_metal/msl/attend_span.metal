@@ -1,10 +1,11 @@
 // Attention of 8 queries over one span of keys, by one SIMD-group, with a running softmax. The
 // queries of a key head are its GROUP heads times the rows, so they share each read of K and V.
 //
-//   queries [heads, rows, DIM]    keys, values [kv_heads, capacity, DIM]    gaps [rows, nodes]
+//   queries [heads, rows, DIM]    keys, values [kv_heads, capacity, WIDTH]    gaps [rows, nodes]
 //   peaks [heads * rows, spans]: the best score    totals: the sum of exp(score - peak)
 //   sums [heads * rows, spans, DIM]: the values, weighted likewise
 //
+// A slot is DIM elements of T, or in 8 bits WIDTH words.
 // A matrix product may take the dimensions in any order. Each lane takes four that lie together.
 
 constexpr int KEY_CHUNKS = (DIM + 31) / 32;
@@ -23,8 +24,8 @@ const int wanted = int(thread_position_in_grid.y) * 8 + down;
 const int query = kv_head * GROUP * rows + metal::min(wanted, GROUP * rows - 1);
 const device int* own_gaps = gaps + (query % rows) * nodes;
 const int depth = own_gaps[0];
-const device T* head_keys = keys + size_t(kv_head) * size_t(capacity) * DIM;
-const device T* head_values = values + size_t(kv_head) * size_t(capacity) * DIM;
+const device S* head_keys = keys + size_t(kv_head) * size_t(capacity) * WIDTH;
+const device S* head_values = values + size_t(kv_head) * size_t(capacity) * WIDTH;
 
 T own[KEY_CHUNKS * 8];
 UNROLL
@@ -47,8 +48,8 @@ for (int base = begin; base < end; base += BLOCK) {
   UNROLL
   for (int tile = 0; tile < TILES; tile++) {
     const int slot = base + 8 * tile + across;
-    const device T* left = head_keys + metal::min(slot, end - 1) * DIM;
-    const device T* right = head_keys + metal::min(slot + 1, end - 1) * DIM;
+    const device S* left = head_keys + metal::min(slot, end - 1) * WIDTH;
+    const device S* right = head_keys + metal::min(slot + 1, end - 1) * WIDTH;
     float2 products = float2(0.0f);
     UNROLL
     for (int chunk = 0; chunk < KEY_CHUNKS; chunk++) {
@@ -90,7 +91,7 @@ for (int base = begin; base < end; base += BLOCK) {
   UNROLL
   for (int tile = 0; tile < TILES; tile++) {
     const float2 weights = float2(scores[2 * tile], scores[2 * tile + 1]);
-    const device T* value = head_values + metal::min(base + 8 * tile + down, end - 1) * DIM;
+    const device S* value = head_values + metal::min(base + 8 * tile + down, end - 1) * WIDTH;
     UNROLL
     for (int chunk = 0; chunk < VALUE_CHUNKS; chunk++) {
       const float4 a = read_four<DIM>(value, 16 * chunk + 2 * across);

@@ -26,6 +26,19 @@ inline float4 read_four(const device T* source, int at) {
   return float4(*reinterpret_cast<const device metal::vec<T, 4>*>(source + at));
 }
 
+// The same from an 8-bit slot: SIZE signed bytes, and then a float scale for each 64.
+template <int SIZE>
+inline float4 read_four(const device uint* source, int at) {
+  if (SIZE % 32 != 0 && at >= SIZE) {
+    return float4(0.0f);
+  }
+  const uint word = source[at / 4] ^ 0x80808080u;  // each byte plus 128
+  const float scale = as_type<float>(uint(source[SIZE / 4 + at / 64]));
+  return float4(
+      (float(word & 255u) - 128.0f) * scale, (float((word >> 8) & 255u) - 128.0f) * scale,
+      (float((word >> 16) & 255u) - 128.0f) * scale, (float(word >> 24) - 128.0f) * scale);
+}
+
 // A SIMD-group holds an 8x8 matrix as two neighbours of one row in each lane. This is where they
 // lie. MLX's own matmul depends on the same layout.
 inline int tile_row(int lane) {

@@ -112,8 +112,9 @@ def test_a_short_name_loads_its_repository():
 def test_models_lists_names_drafters_and_sizes():
     result = CliRunner().invoke(app, ["models"])
     assert result.exit_code == 0
-    lines = [line.replace(" * ", " ").split() for line in result.output.splitlines() if line]
-    fits, rows = {w[0]: w[1] for w in lines}, {w[0]: w[2:] for w in lines}
+    lines = [line.split() for line in result.output.splitlines() if line]
+    rows = {words[0]: words[1:] for words in lines}
+    fits = {name: rows[name].pop(rows[name][0] == "*") for name in catalog.MODELS}
     assert fits["smollm2-135m"] == "8192"
     assert fits["qwen3-4b"] in ("yes", "no") or fits["qwen3-4b"].isdecimal()
     assert rows.keys() > catalog.MODELS.keys()

@@ -1,14 +1,16 @@
 """Many sequences in one engine: batches, prefix reuse and the memory limit."""
 
 import gc
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from conversations import END, OPEN_REPLY, drain, message
+from conversations import END, OPEN_REPLY, drain, message, turn
 from helpers import run
-from quickset_engine import LoadError, Request, RequestError, Sampling
+from quickset_engine import Engine, LoadError, Options, Request, RequestError, Sampling
+from quickset_engine.loaded import LoadedModel
 from quickset_engine.scheduling.memory import LEAST_CHUNK
 from quickset_engine.speculation.builder import Guess
 
@@ -171,8 +173,8 @@ def test_a_growing_conversation_stays_within_the_limit(checkpoint, make_engine, 
     mx.reset_peak_memory()
     others = mx.get_active_memory() - engine.stats().weights
     history = message(0, 20)
-    for turn in range(200):
-        history += message(turn, 2)
+    for seed in range(200):
+        history += message(seed, 2)
         history += run(engine, history + OPEN_REPLY, max_tokens=3, ignore_eos=True)[0]
         stats = engine.stats()
         assert stats.parked_caches <= stats.cache_limit
@@ -217,3 +219,42 @@ def test_random_interleavings(checkpoint, make_engine, cold, seed, family):
         )
     assert sum(seq.cached_tokens > 0 for seq in seqs) > 3
     assert scheduler.preemptions > 0
+
+
+@pytest.mark.parametrize("records", [True, False])
+@pytest.mark.parametrize("family", KINDS)
+def test_a_chunk_rides_in_the_rounds_pass(checkpoint, home, best_backend, cold, family, records):
+    backend = replace(best_backend, traits=replace(best_backend.traits, prefill_records=records))
+    engine = Engine(LoadedModel(checkpoint(family), Options(home=home, rows=4), backend))
+    requests = [
+        Request(message(n, n) + OPEN_REPLY, max_tokens=12, ignore_eos=True) for n in (9, 150)
+    ]
+    seqs = [engine.submit(requests[0])]
+    while not seqs[0].reply:
+        engine.step()
+    seqs.append(engine.submit(requests[1]))
+    target, passes = engine.model.target, []
+    forward = target.forward
+    target.forward = lambda s: passes.append([x.is_prefill for x in s]) or forward(s)
+    engine.step()
+    assert passes == [[False, True]]
+    drain(engine)
+    assert [seq.reply for seq in seqs] == [cold(family, request) for request in requests]
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("family", KINDS)
+def test_with_8_bit_caches_the_reply_is_that_of_plain_decoding(checkpoint, make_engine, family):
+    model, drafter = checkpoint(family), checkpoint(family, noise=0.03)
+    plain = make_engine(model, drafter="none", kv_bits=8, max_batch=1)
+    engine = make_engine(model, drafter=drafter, rows=7, kv_bits=8)
+    prompts = [message(0, 90) + message(n, 30) + OPEN_REPLY for n in (1, 2, 3)]
+    seqs = [engine.submit(Request(prompt, max_tokens=20, ignore_eos=True)) for prompt in prompts]
+    drain(engine)
+    assert any(seq.timings.tokens_per_round > 1 for seq in seqs)
+    assert any(seq.cached_tokens for seq in seqs)
+    assert [seq.reply for seq in seqs] == [turn(plain, prompt, 20)[0].reply for prompt in prompts]
+    wide, narrow = (
+        turn(e, prompts[0], 1)[1][0] for e in (make_engine(model, drafter="none"), plain)
+    )
+    assert 0 < abs(wide.logprob - narrow.logprob) < 0.1

@@ -67,6 +67,7 @@ struct vec {
     for (T& x : at) x = all;
   }
   vec(T x, T y) requires(N == 2) : at{x, y} {}
+  vec(T x, T y, T z, T w) requires(N == 4) : at{x, y, z, w} {}
   template <typename From>
   explicit vec(vec<From, N> from) {
     for (int i = 0; i < N; i++) at[i] = T(from.at[i]);

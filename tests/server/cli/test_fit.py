@@ -56,7 +56,7 @@ def test_auto_shrinks_or_drops_a_drafter_that_would_starve_the_context(
     monkeypatch.setattr(catalog, "sibling_for", lambda *_: None)
     monkeypatch.setattr(catalog, "drafters_for", lambda _: [folders["drafter"]])
     Path(folders["small"], "config.json").write_text(json.dumps(PAIR["target"]()))
-    plans = [fit(folders["small"], f"{size}GB") for size in (20, 13, 10)]
+    plans = [fit(folders["small"], f"{size}GB") for size in (20, 12, 10)]
     found = [(plan["drafter"], plan["drafter_bits"]) for plan in plans]
     assert found == [(folders["drafter"], None), (folders["drafter"], 4), ("lookup", None)]
     assert "Shrinking" in caplog.text
