@@ -45,7 +45,7 @@ class LoadedModel:
         if options.wire:
             machine.wire_memory(fit.alone.limit)
 
-        before = mx.get_active_memory()
+        before = _active_memory()
         self.target = target = self._load_target()
         if target.no_trees:
             log.warning("Serving %s by plain decoding, because %s", name, target.no_trees)
@@ -60,7 +60,7 @@ class LoadedModel:
         backend.trials.close()
         holders: list[Model | Drafter] = [target, *self.drafters]
         weights, footprints = (
-            max(0, mx.get_active_memory() - before),
+            max(0, _active_memory() - before),
             [h.footprint for h in holders],
         )
         self.memory = memory = self._plan_memory(fit, weights, footprints)
@@ -148,3 +148,8 @@ class LoadedModel:
             "versions": machine.versions(),
         }
         return setup | ({"caches": "8 bits"} if self.options.kv_bits else {})
+
+
+def _active_memory() -> int:
+    mx.synchronize()  # a pass's buffers are freed only once the device is through with them
+    return mx.get_active_memory()

@@ -44,8 +44,14 @@ def attention(
 
     sums, peaks, totals = launch(
         "attend_span",
-        {"T": queries.dtype, "S": keys.dtype, "DIM": dim, "WIDTH": width}
-        | {"GROUP": heads // kv_heads, "BLOCK": BLOCK},
+        {
+            "T": queries.dtype,
+            "S": keys.dtype,
+            "DIM": dim,
+            "WIDTH": width,
+            "GROUP": heads // kv_heads,
+            "BLOCK": BLOCK,
+        },
         {
             "queries": queries,
             "keys": keys,
