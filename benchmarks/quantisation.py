@@ -1,4 +1,4 @@
-"""What rounding the activations costs, beside what quantising the weights does.
+"""What rounding the activations or the caches costs, beside what quantising the weights does.
 
 Every run keeps its activations in float32, since bfloat16's own rounding would hide both.
 Usage: python benchmarks/quantisation.py [MODEL]
@@ -39,11 +39,15 @@ def conversations(name: str) -> list[list[int]]:
     return texts
 
 
-def log_probabilities(name: str, bits: int, backend: Backend, texts: list[list[int]]) -> np.ndarray:
+def log_probabilities(
+    name: str, bits: int, backend: Backend, texts: list[list[int]], kv_bits: int = 0
+) -> np.ndarray:
     checkpoint = Float32(name)
     if bits:
         checkpoint.quantize(bits)
     model, rows = load_model(checkpoint, backend), []
+    if kv_bits:
+        model.quantize_caches()
     for text in texts:
         (logits,) = model.forward([Segment(model.new_cache(), Tree.chain(text[:-1]), REPLY)])
         rows.append(np.array(logits).astype(np.float64))
@@ -62,6 +66,8 @@ def main(name: str = DEFAULT_MODEL) -> None:
         return kernels.matrix(mx.dequantize(weight, *affine, bits=bits) if bits else weight)
 
     whole = log_probabilities(name, 0, kernels, texts)
+    caches = divergence(whole, log_probabilities(name, 0, kernels, texts, kv_bits=8))
+    print(f"--kv-bits 8, {len(whole)} tokens: KL {caches:.2e}", flush=True)
     for bits in 8, 4:
         exact = log_probabilities(name, bits, replace(kernels, matrix=dequantised), texts)
         weights = divergence(whole, exact)
