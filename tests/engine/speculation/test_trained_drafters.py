@@ -3,7 +3,6 @@
 import functools
 import io
 import logging
-import os
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -551,12 +550,12 @@ def test_auto_falls_back_to_lookup_with_a_warning(make_engine, tmp_path, monkeyp
 def test_auto_does_without_a_drafter_that_memory_cannot_hold(
     make_engine, tmp_path, monkeypatch, caplog
 ):
-    partner = write(tmp_path / "drafter", *stored("dflash"))
+    config, tensors = stored("dflash")
+    partner = write(tmp_path / "drafter", config | {"intermediate_size": 1 << 24}, tensors)
     monkeypatch.setitem(catalog.ENTRIES, "Tiny-1B", {"drafters": [partner]})
-    os.truncate(tmp_path / "drafter" / "model.safetensors", 1 << 30)  # sparse
     model = write_target(tmp_path / "tiny-1b", "qwen3")
     assert make_engine(model, rows=4, memory=1 << 30).info.drafter == "lookup"
-    assert "of memory is too little" in caplog.text
+    assert "it would cut the context" in caplog.text
 
 
 @pytest.mark.parametrize(("name", "warnings"), [("dflash", 0), ("lilicorr-nvfp4", 1)])
