@@ -3,9 +3,10 @@
 import importlib.util
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from huggingface_hub import CachedRepoInfo, scan_cache_dir
+from huggingface_hub import CachedRepoInfo, HFCacheInfo, constants, scan_cache_dir
 from huggingface_hub.errors import CacheNotFound
 from mlx_lm.utils import MODEL_REMAPPING
 
@@ -19,10 +20,22 @@ TOKENIZERS = "tokenizer.json", "tokenizer.model", "tokenizer_config.json"
 def cached_repositories() -> list[CachedRepoInfo]:
     """Whole or not, and whichever program fetched them."""
     try:
-        found = [repo for repo in scan_cache_dir().repos if repo.repo_type == "model"]
+        found = [repo for repo in _scan().repos if repo.repo_type == "model"]
     except CacheNotFound:
         return []
     return sorted(found, key=lambda repo: repo.repo_id.lower())
+
+
+def delete(repo: CachedRepoInfo) -> None:
+    """A copy under another name has the same commits, and must not go with it."""
+    alone = replace(_scan(), repos=frozenset([repo]))
+    alone.delete_revisions(*(revision.commit_hash for revision in repo.revisions)).execute()
+    if repo.repo_path.exists():
+        raise LoadError(f"{repo.repo_path} could not be deleted")
+
+
+def _scan() -> HFCacheInfo:
+    return scan_cache_dir(constants.HF_HUB_CACHE)  # its default is fixed at import
 
 
 def downloaded(name: str) -> Path | None:

@@ -14,8 +14,11 @@ from ..bench.prompts import BenchError
 from ..logs import set_up_logging
 from .bench import bench
 from .cache import cache
+from .chat import chat
 from .doctor import doctor
+from .downloads import pull, rm
 from .fit import fit
+from .launch import launch
 from .models import models
 from .serve import serve
 
@@ -27,9 +30,13 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(serve)
+app.command()(chat)
+app.command()(launch)
 app.command()(bench)
 app.command()(doctor)
 app.command()(models)
+app.command()(pull)
+app.command()(rm)
 app.command()(fit)
 app.command()(cache)
 

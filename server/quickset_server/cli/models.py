@@ -1,15 +1,18 @@
 """`quickset models`."""
 
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import typer
 
 from quickset_engine import LoadError, Options
 from quickset_engine.backends import machine, planned_traits
-from quickset_engine.models import catalog
+from quickset_engine.models import catalog, library
 from quickset_engine.models.locating import cached_config
 from quickset_engine.scheduling.fit import Fit, open_checkpoint
 from quickset_engine.scheduling.memory import size_text
+
+from ..runtime.offers import kind_of
 
 LEAST_BESIDE = 1.5e9  # bytes beside the weights, for a pass and a short context
 
@@ -21,17 +24,32 @@ whether its weights do. `quickset fit` gives the whole plan."""
 
 
 def models() -> None:
-    """List the short names that --model takes, with their drafters and sizes."""
+    """List the short names that --model takes, and what is downloaded."""
     rows = [("NAME", "FITS", "SIZE", "REPOSITORY", "DRAFTER", "SIZE")]
     for name, repository in catalog.MODELS.items():
         star = " *" if repository == catalog.DEFAULT_MODEL else ""
         drafter = catalog.drafter_for(repository)
         partner = (drafter, _size(drafter)) if drafter else ("lookup", "")
         rows.append((name + star, _fits(repository), _size(repository), repository, *partner))
+    _print(rows)
+    typer.echo(LEGEND)
+    if downloaded := list(_downloaded()):
+        typer.echo()
+        _print([("DOWNLOADED", "KIND", "FITS", "ON DISK"), *downloaded])
+
+
+def _downloaded() -> Iterator[tuple[str, ...]]:
+    for repo in library.cached_repositories():
+        if folder := library.downloaded(repo.repo_id):
+            kind = kind_of(folder) or "other"
+            fits = _fits(repo.repo_id) if kind == "language" else ""
+            yield repo.repo_id, kind, fits, size_text(repo.size_on_disk)
+
+
+def _print(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         typer.echo("  ".join(map(str.ljust, row, widths)).rstrip())
-    typer.echo(LEGEND)
 
 
 def _size(repository: str) -> str:

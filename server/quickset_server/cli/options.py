@@ -3,7 +3,7 @@
 import re
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
@@ -11,6 +11,8 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from quickset_engine.cache.usage import default_limit
 from quickset_engine.options import default_home
 from quickset_engine.tree import MAX_ROWS
+
+Flag = TypeVar("Flag", bound=str | None)
 
 
 class Kernels(StrEnum):
@@ -57,6 +59,23 @@ Model = Annotated[
 ]
 ModelArgument = Annotated[
     str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.", show_default=False)
+]
+WantedModel = Annotated[
+    str | None,
+    option(
+        "model",
+        "One that the server offers, or the one to start a server with.",
+        "-m",
+        metavar="NAME",
+        show_default="the server's default",
+    ),
+]
+ServerHost = Annotated[str, option("host", "The server's address.")]
+ServerPort = Annotated[
+    int, option("port", "The server's port. If none runs there, one is started.", min=0, max=65535)
+]
+ServerKey = Annotated[
+    str | None, option("api-key", "The server's, if it has one.", metavar="KEY", parser=parse_key)
 ]
 Offer = Annotated[
     list[str] | None,
@@ -164,7 +183,7 @@ Home = Annotated[
 ]
 
 
-def one_model(context: typer.Context, argument: str | None, flag: str) -> str:
+def one_model(context: typer.Context, argument: str | None, flag: Flag) -> str | Flag:
     """The argument outweighs QUICKSET_MODEL, but may not contradict the flag."""
     source = context.get_parameter_source("model")
     if argument not in (None, flag) and source and source.name == "COMMANDLINE":

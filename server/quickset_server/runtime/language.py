@@ -71,7 +71,7 @@ class LanguageModel(Resident[Job]):
 
     def adopt(self, engine: Engine) -> None:
         self.engine, self.info = engine, replace(engine.info, name=self.name)
-        self.context = engine.info.context
+        self.context, self.capacity = engine.info.context, engine.info.capacity
         self._follow(engine.model.memory)
         self.metrics.loaded(engine.info, engine.stats())
 

@@ -67,6 +67,7 @@ class Resident(ABC, Generic[W]):
         self.name = offer.name
         self.state: State = "unloaded"
         self.context: int | None = offer.context
+        self.capacity: int | None = None  # of the context, that fits; known after a load
         self.used_at = 0.0
         self.weights = 0  # all that it holds while it is loaded, caches aside
         self.working = 0  # during a step. Steps take turns, so models share this memory

@@ -1,0 +1,70 @@
+"""`quickset launch`."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Literal
+
+import httpx
+import typer
+
+from ..config import Config
+from . import options as flags
+from .agents import AGENTS
+from .local import endpoint
+
+LEAST_CONTEXT = 32768  # below which an agent's own instructions take up most of it
+
+Name = Annotated[Literal["claude", "codex", "opencode", "aider"], typer.Argument(metavar="AGENT")]
+Arguments = Annotated[
+    list[str] | None, typer.Argument(metavar="[-- ARGS]", help="For the agent.", show_default=False)
+]
+
+
+def launch(
+    name: Name,
+    arguments: Arguments = None,
+    model: flags.WantedModel = None,
+    host: flags.ServerHost = Config.host,
+    port: flags.ServerPort = Config.port,
+    api_key: flags.ServerKey = None,
+    home: flags.Home = None,
+) -> None:
+    """Run claude, codex, opencode or aider on a local model."""
+    if not (program := shutil.which(name)):
+        sys.exit(f"quickset: {name} is not on PATH. `{AGENTS[name].install}` installs it")
+    with (
+        endpoint(model, host, port, api_key, flags.parse_home(home)) as server,
+        TemporaryDirectory() as scratch,
+    ):
+        if server.context < LEAST_CONTEXT:
+            typer.echo(f"A context of {server.context} tokens is little for an agent", err=True)
+        setup = AGENTS[name].set_up(server, Path(scratch))
+        variables = {**os.environ, **_past_proxies(server.url), **setup.variables}
+        environment = {key: value for key, value in variables.items() if value is not None}
+        status = _run([program, *setup.arguments, *(arguments or ())], environment)
+    sys.exit(status)
+
+
+def _past_proxies(url: str) -> dict[str, str]:
+    others = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    hosts = "*" if others == "*" else ",".join(filter(None, [others, httpx.URL(url).host]))
+    return {"no_proxy": hosts, "NO_PROXY": hosts}
+
+
+def _run(command: list[str], environment: dict[str, str]) -> int:
+    """The status as a shell gives it. The terminal sends Ctrl-C to the agent too, so it decides."""
+    try:
+        agent = subprocess.Popen(command, env=environment)
+    except OSError as error:
+        sys.exit(f"quickset: cannot run {command[0]}: {error.strerror}")
+    for number in signal.SIGINT, signal.SIGQUIT:
+        signal.signal(number, lambda *_: None)
+    for number in signal.SIGTERM, signal.SIGHUP:
+        signal.signal(number, lambda number, _: agent.send_signal(number))
+    status = agent.wait()
+    return status if status >= 0 else 128 - status

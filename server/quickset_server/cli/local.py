@@ -1,0 +1,146 @@
+"""The server that `chat` and `launch` talk to: one that runs, or one started for the occasion."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+import httpx
+
+from quickset_engine.models import catalog
+
+from ..chat.conversation import Json
+from ..serving import StartError
+
+SERVING = re.compile(r"Serving .* at http://\S+:(\d+)/v1")
+ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+PROBE_S, STOP_S = 5, 60
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str  # without /v1
+    key: str
+    model: str
+    context: int
+    http: httpx.Client
+
+
+@contextmanager
+def endpoint(
+    model: str | None, host: str, port: int, key: str | None, home: Path
+) -> Iterator[Endpoint]:
+    """With its model loaded. A server that this starts ends with the block."""
+    for number in signal.SIGTERM, signal.SIGHUP:  # so that the block does end
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    key, wanted = key or "", model
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    with ExitStack() as stack:
+        http = stack.enter_context(httpx.Client(headers=headers, timeout=None, trust_env=False))
+        if not (port and _is_running(_url(host, port))):
+            port, wanted = stack.enter_context(_started(model, host, port, key, home)), None
+        http.base_url = url = _url(host, port)
+        try:
+            card = _card(http, wanted)
+            context = card.get("capacity") or card["max_model_len"]
+            yield Endpoint(url, key or "unused", card["id"], context, http)
+        except httpx.TransportError as error:
+            raise StartError(f"the server at {url} has gone: {error}") from error
+
+
+def problem(reply: httpx.Response) -> str:
+    reply.read()
+    is_ours = reply.headers.get("content-type") == "application/json"
+    return str(reply.json()["error"]["message"]) if is_ours else reply.reason_phrase
+
+
+def _url(host: str, port: int) -> str:
+    host = ANY_ADDRESS.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _is_running(url: str) -> bool:
+    try:  # without the key, since it may be another program
+        if "kernel_fallbacks" in httpx.get(f"{url}/health", timeout=PROBE_S, trust_env=False).text:
+            return True
+    except httpx.ConnectError:
+        return False
+    except httpx.TransportError:
+        pass
+    raise StartError(f"what listens at {url} is not Quickset; choose another --port")
+
+
+def _card(http: httpx.Client, name: str | None) -> Json:
+    def checked(reply: httpx.Response) -> Json:
+        if reply.is_error:
+            raise StartError(f"the server at {http.base_url} says: {problem(reply)}")
+        return dict(reply.json())
+
+    card: Json = checked(http.get("/v1/models"))["data"][0]
+    if name:
+        default, name = card["id"], catalog.repository(name).rstrip("/")
+        card = checked(http.get(f"/v1/models/{quote(name, safe='')}"))
+        if card["id"] == default and Path(default).name.lower() != Path(name).name.lower():
+            raise StartError(
+                f"the server at {http.base_url} does not offer {name}. Restart it with --offer,"
+                " or start another with --port"
+            )
+    if card.get("loaded", True):
+        return card
+    print(f"Loading {card['id']}", file=sys.stderr)
+    checked(
+        http.post("/v1/completions", json={"model": card["id"], "prompt": "A", "max_tokens": 1})
+    )
+    return checked(http.get(f"/v1/models/{quote(card['id'], safe='')}"))
+
+
+@contextmanager
+def _started(model: str | None, host: str, port: int, key: str, home: Path) -> Iterator[int]:
+    """Yields its port. It has a session of its own, so that Ctrl-C in an agent leaves it alone."""
+    flags = [f"--host={host}", f"--port={port}", f"--home={home}"]
+    flags += [f"--model={model}"] if model else []
+    path = home / f"server-{port}.log"
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        log = path.open("w")
+    except OSError as error:
+        raise StartError(f"cannot write {path}: {error.strerror}; see --home") from error
+    print(f"Starting a server. Its log is {path}", file=sys.stderr)
+    with log:
+        server = subprocess.Popen(
+            [sys.executable, "-P", "-m", "quickset_server", "serve", *flags],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=os.environ | ({"QUICKSET_API_KEY": key} if key else {}),
+            start_new_session=True,
+        )
+    try:
+        yield _wait_for(server, path)
+    finally:
+        server.terminate()
+        try:
+            server.wait(STOP_S)
+        finally:
+            server.kill()
+
+
+def _wait_for(server: "subprocess.Popen[bytes]", path: Path) -> int:
+    """Meanwhile its log is shown, with the progress of a download."""
+    seen = ""
+    with path.open(errors="replace") as log:
+        while not (serving := SERVING.search(seen)):
+            time.sleep(0.1)
+            has_ended = server.poll() is not None
+            sys.stderr.write(news := log.read())
+            seen += news
+            if has_ended:
+                raise StartError("the server did not start")
+    return int(serving[1])
