@@ -60,6 +60,9 @@ class CpuKernels:
             "fold": lambda state, pending: native.recur(state, pending, ())[0],
             "perturb": native.perturb,
             "top": native.top,
+            "add_norm": native.add_norm,
+            "gelu": native.gelu,
+            "attend_texts": native.attend_texts,
         }
 
     def _project_heads(

@@ -240,6 +240,53 @@ void attention(const Attention& a, Buffer queries, Buffer keys, Buffer values, B
   keys.dtype == Dtype::i8 ? run(int8_t{}) : with_type(keys.dtype, run);
 }
 
+// The rows of a text pose as the query heads of one token, the last, which sees the whole text.
+void attend_texts(std::span<const int> lengths, int heads, int dim, Buffer queries, Buffer keys,
+                  Buffer values, Buffer out) {
+  struct Task {
+    size_t start;  // of the head, in the text's first row
+    int length, first, count;
+  };
+  constexpr int kRowsPerTask = 8 * kQueriesPerTask;
+  const size_t stride = size_t(heads) * dim;
+  std::vector<Task> tasks;
+  size_t row = 0, work = 0;
+  for (int length : lengths) {
+    for (int head = 0; head < heads; ++head)
+      for (int first = 0; first < length; first += kRowsPerTask)
+        tasks.push_back({row * stride + size_t(head) * dim, length, first,
+                         std::min(kRowsPerTask, length - first)});
+    row += length, work += stride * length * length;
+  }
+  parallel_for(tasks.size(), work, [&](int index) {
+    const Task t = tasks[index];
+    static thread_local std::vector<float> buffers[4];
+    const auto gathered = [&](int buffer, Buffer from, int first, int count) {
+      float* to = scratch(buffers[buffer], size_t(count) * dim);
+      for (int r = 0; r < count; ++r)
+        read_floats(from, t.start + (first + r) * stride, dim, to + r * dim);
+      return to;
+    };
+    float *k = gathered(0, keys, 0, t.length), *v = gathered(1, values, 0, t.length);
+    float *q = gathered(2, queries, t.first, t.count), *mixed = scratch(buffers[3], t.count * dim);
+    const int32_t root = -1;
+    const Attention a{.heads = t.count,
+                      .kv_heads = 1,
+                      .key_dim = dim,
+                      .value_dim = dim,
+                      .rows = 1,
+                      .capacity = t.length,
+                      .past = t.length - 1,
+                      .nodes = 1,
+                      .parents = &root,
+                      .scale = 1 / std::sqrt(float(dim))};
+    for (int first = 0; first < t.count; first += kQueriesPerTask)
+      attend(a, 1, 0, first, std::min(kQueriesPerTask, t.count - first), {q}, k, v, {}, {mixed});
+    for (int r = 0; r < t.count; ++r)
+      write_floats(mixed + r * dim, dim, out, t.start + (t.first + r) * stride);
+  });
+}
+
 void pack_slots(Buffer x, int slots, int dim, Buffer out) {
   parallel_for(slots, size_t(slots) * dim * 4, [&](int slot) {
     int8_t* to = out.as<int8_t>() + size_t(slot) * packed_width(dim);

@@ -1,4 +1,7 @@
 // The Python module, and the ops that take no weight matrix.
+#include <algorithm>
+#include <numeric>
+
 #include "bind.h"
 
 namespace quickset {
@@ -82,6 +85,40 @@ array rms_norm_op(const array& x, const Optional& weight, float eps) {
                 [=](auto& in, auto& out) {
                   rms_norm(in[0], rows, width, optional_input(in, 1), eps, out[0]);
                 });
+}
+
+array add_norm_op(const array& x, const array& y, const array& weight, const array& bias,
+                  float eps) {
+  const int rows = rows_of(x), width = x.shape(-1);
+  require(y.shape() == x.shape() && weight.size() == size_t(width) && bias.size() == size_t(width),
+          "add_norm: the shapes do not fit");
+  const mx::Dtype dtype = mx::promote_types(common_type(x, y), common_type(weight, bias));
+  std::vector<array> inputs{x, y, weight, bias};
+  for (array& input : inputs) input = mx::astype(input, dtype);
+  return launch("add_norm", x.shape(), dtype, inputs, [=](auto& in, auto& out) {
+    add_norm(in[0], in[1], rows, width, in[2], in[3], eps, out[0]);
+  });
+}
+
+array gelu_op(const array& x, bool tanh) {
+  const int rows = rows_of(x), width = x.shape(-1);
+  return launch("gelu", x.shape(), x.dtype(), {floats(x)},
+                [=](auto& in, auto& out) { gelu(in[0], rows, width, tanh, out[0]); });
+}
+
+array attend_texts_op(const array& queries, const array& keys, const array& values,
+                      const std::vector<int>& lengths, int heads) {
+  require(queries.ndim() == 2 && keys.shape() == queries.shape() &&
+              values.shape() == queries.shape() && heads > 0 && queries.shape(1) % heads == 0,
+          "attend_texts: expected arrays of shape [rows, heads * dim]");
+  require(std::ranges::all_of(lengths, [](int length) { return length > 0; }) &&
+              std::accumulate(lengths.begin(), lengths.end(), int64_t{}) == queries.shape(0),
+          "attend_texts: the lengths do not add up to the rows");
+  const int dim = queries.shape(1) / heads;
+  return launch(
+      "attend_texts", queries.shape(), queries.dtype(),
+      {floats(queries), floats(keys), floats(values)},
+      [=](auto& in, auto& out) { attend_texts(lengths, heads, dim, in[0], in[1], in[2], out[0]); });
 }
 
 array swiglu_op(const array& gate, const array& x) {
@@ -198,6 +235,9 @@ NB_MODULE(quickset_native, m) {
   m.def("rope", rope_op, "x"_a, "positions"_a, "dims"_a, "traditional"_a, "base"_a.none(),
         "scale"_a, "freqs"_a.none());
   m.def("rms_norm", rms_norm_op, "x"_a, "weight"_a.none(), "eps"_a);
+  m.def("add_norm", add_norm_op);
+  m.def("gelu", gelu_op, "x"_a, "tanh"_a = false);
+  m.def("attend_texts", attend_texts_op);
   m.def("swiglu", swiglu_op);
   m.def("convolve", convolve_op, "x"_a, "history"_a, "weight"_a, "bias"_a.none(), "parents"_a);
   m.def("recur", recur_op);

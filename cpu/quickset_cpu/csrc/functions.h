@@ -24,6 +24,19 @@ QUICKSET_INLINE Vec silu(Vec x) { return x / (exp(-x) + 1.0f); }
 
 QUICKSET_INLINE Vec tanh(Vec x) { return 1.0f - 2.0f / (exp(x + x) + 1.0f); }
 
+// x Phi(x), with the normal tail by Abramowitz and Stegun's 7.1.26, which is within 1e-7.
+QUICKSET_INLINE Vec gelu(Vec x) {
+  const Vec size = max(x, -x), t = 1.0f / fma(size, splat(0.231641888f), splat(1));
+  Vec series = splat(1.061405429f);
+  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f})
+    series = fma(series, t, splat(term));
+  return max(x, Vec{}) - 0.5f * size * series * t * exp(-0.5f * x * x);
+}
+
+QUICKSET_INLINE Vec gelu_tanh(Vec x) {
+  return x / (exp(-1.59576912f * (x + 0.044715f * x * x * x)) + 1.0f);
+}
+
 // log((1 + s) / (1 - s)) for |s| < 0.18.
 QUICKSET_INLINE Vec log_ratio(Vec s) {
   Vec series = splat(2.0f / 9);

@@ -83,6 +83,10 @@ struct Attention {
 void attention(const Attention& shape, Buffer queries, Buffer keys, Buffer values, Buffer sinks,
                Buffer out);
 
+// Texts end to end, as [rows, heads * dim]. A row sees all of its own text, and no other.
+void attend_texts(std::span<const int> lengths, int heads, int dim, Buffer queries, Buffer keys,
+                  Buffer values, Buffer out);
+
 struct Rope {
   int heads, rows, width;
   int dims;  // the leading part of the width that turns
@@ -94,6 +98,9 @@ struct Rope {
 
 void rope(const Rope& shape, Buffer x, Buffer out);
 void rms_norm(Buffer x, int rows, int width, Buffer weight, float eps, Buffer out);
+void add_norm(Buffer x, Buffer y, int rows, int width, Buffer weight, Buffer bias, float eps,
+              Buffer out);
+void gelu(Buffer x, int rows, int width, bool tanh, Buffer out);
 void swiglu(Buffer gate, Buffer x, size_t size, Buffer out);
 
 void convolve(Buffer x, Buffer history, Buffer weight, Buffer bias, const int32_t* parents,

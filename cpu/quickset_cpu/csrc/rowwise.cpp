@@ -23,6 +23,41 @@ void rms_norm(Buffer x, int rows, int width, Buffer weight, float eps, Buffer ou
   });
 }
 
+void add_norm(Buffer x, Buffer y, int rows, int width, Buffer weight, Buffer bias, float eps,
+              Buffer out) {
+  with_type(out.dtype, [&]<class T>(T) {
+    parallel_for(rows, size_t(rows) * width * 4, [&](int r) {
+      const size_t start = size_t(r) * width;
+      const auto at = [&](Buffer b, size_t row, int i) {
+        return load(b.as<T>() + row + i, width - i);
+      };
+      Vec sum{}, squares{};
+      for (int i = 0; i < width; i += kLanes) sum += at(x, start, i) + at(y, start, i);
+      const float mean = lane_sum(sum) / width;
+      const auto centred = [&](int i) {
+        return lane_numbers() < width - i ? at(x, start, i) + at(y, start, i) - mean : Vec{};
+      };
+      for (int i = 0; i < width; i += kLanes) squares = fma(centred(i), centred(i), squares);
+      const float scale = 1 / std::sqrt(lane_sum(squares) / width + eps);
+      for (int i = 0; i < width; i += kLanes)
+        store(out.as<T>() + start + i, fma(centred(i) * scale, at(weight, 0, i), at(bias, 0, i)),
+              width - i);
+    });
+  });
+}
+
+void gelu(Buffer x, int rows, int width, bool tanh, Buffer out) {
+  with_type(out.dtype, [&]<class T>(T) {
+    parallel_for(rows, size_t(rows) * width * 4, [&](int r) {
+      const size_t start = size_t(r) * width;
+      for (int i = 0; i < width; i += kLanes) {
+        const Vec v = load(x.as<T>() + start + i, width - i);
+        store(out.as<T>() + start + i, tanh ? gelu_tanh(v) : gelu(v), width - i);
+      }
+    });
+  });
+}
+
 void swiglu(Buffer gate, Buffer x, size_t size, Buffer out) {
   constexpr int kChunk = 4096;
   with_type(out.dtype, [&]<class T>(T) {

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 import mlx.core as mx
 
 from ..tree import MAX_ROWS
-from . import packed, reference, sampling
+from . import packed, reference, sampling, two_way
 from .trials import Trials
 
 
@@ -50,7 +50,7 @@ GPU = Traits(
 
 @dataclass(frozen=True)
 class Backend:
-    """One implementation of each op. `reference` and `sampling` document their arguments."""
+    """One implementation of each op. The modules of the defaults document their arguments."""
 
     name: str = "reference"
     traits: Traits = field(default_factory=Traits)
@@ -70,6 +70,9 @@ class Backend:
     fold: Callable[..., mx.array] = reference.fold
     perturb: Callable[..., mx.array] = sampling.perturb
     top: Callable[..., tuple[mx.array, mx.array]] = sampling.top
+    add_norm: Callable[..., mx.array] = two_way.add_norm
+    gelu: Callable[..., mx.array] = two_way.gelu
+    attend_texts: Callable[..., mx.array] = two_way.attend_texts
 
 
 OPS = [op.name for op in fields(Backend) if callable(op.default)]

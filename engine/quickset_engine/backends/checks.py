@@ -101,6 +101,13 @@ def _cases(name: str, dtype: mx.Dtype, matrix: Op) -> Iterator[Case]:
             yield call(normal(3, 75), None, 1e-5)
         case "swiglu":
             yield call(normal(3, 75), normal(3, 75))
+        case "add_norm":
+            yield call(normal(3, 75) + 2, normal(3, 75), normal(75), normal(75), 1e-12)
+        case "gelu":
+            yield call(3 * normal(3, 75))
+            yield call(3 * normal(3, 75), True)
+        case "attend_texts":
+            yield call(normal(60, 40), normal(60, 40), normal(60, 40), [50, 1, 9], 2)
         case "convolve":
             for shift in normal(75), None:
                 yield call(normal(7, 75), normal(3, 75), normal(75, 4), shift, Layout(TREE))
