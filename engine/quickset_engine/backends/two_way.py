@@ -26,6 +26,6 @@ def attend_texts(
     q, k, v = (
         mx.unflatten(x[rows], -1, (heads, -1)).swapaxes(1, 2) for x in (queries, keys, values)
     )
-    mask = None if is_real.all() else mx.array(is_real)[:, None, None]
+    mask = None if is_real.all() else mx.array(is_real.tolist())[:, None, None]
     padded = mx.fast.scaled_dot_product_attention(q, k, v, scale=q.shape[-1] ** -0.5, mask=mask)
     return padded.swapaxes(1, 2).reshape(is_real.size, -1)[mx.array(np.flatnonzero(is_real))]
