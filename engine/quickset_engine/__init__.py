@@ -6,6 +6,7 @@ The names in `__all__` are the public Python surface; docs/python.md lists their
 from .engine import Engine
 from .errors import LoadError, RequestError
 from .grammar import Grammar, Vocabulary
+from .images import Image
 from .logprobs import Logprob
 from .options import Options
 from .request import ModelInfo, Request, Stats, Timings, Update
@@ -17,6 +18,7 @@ from .trace import Trace
 __all__ = [
     "Engine",
     "Grammar",
+    "Image",
     "LoadError",
     "Logprob",
     "ModelInfo",

@@ -8,9 +8,11 @@ from typing import cast
 
 import mlx.core as mx
 
+from .errors import RequestError
 from .loaded import LoadedModel
 from .logprobs import Logprob, measure
 from .models import Segment
+from .models.vision import Placement
 from .options import Options
 from .prefill import Chunk
 from .request import Request, Stats, Update, ms_since
@@ -48,7 +50,7 @@ class Engine:
         self.tokenizer, self.vocabulary = model.tokenizer, model.vocabulary
         self.planner = planner or model.new_planner()
         parking = Parking(model.new_store(), self.planner.catch_up, model.boundaries)
-        self.scheduler = Scheduler(self.options.max_batch, model.memory, parking)
+        self.scheduler = Scheduler(self.options.max_batch, model.memory, parking, model.encoder)
         self._shares_passes = not model.target.no_trees
 
     @property
@@ -109,7 +111,15 @@ class Engine:
         limits: list[Limit] = [MinTokens(request.min_tokens, ends)] if request.min_tokens else []
         if request.thought:
             limits.append(ThoughtLimit(request.thought, self.tokenizer, self.vocabulary))
-        seq = Seq(request, output, self.model.target.new_cache, self.info.vocab, limits)
+        encoder = self.model.encoder if request.images else None
+        images = Placement(encoder, request.prompt, request.images) if encoder else None
+        seq = Seq(request, output, self.model.target.new_cache, self.info.vocab, limits, images)
+        if images and not self.scheduler.holds([seq]):
+            raise RequestError(
+                "memory cannot hold this prompt beside the vision tower; see --memory",
+                "prompt",
+                "context_length_exceeded",
+            )
         for drafter in self.planner.drafters:
             seq.add_drafter(drafter.name, drafter.new_state)
         self.scheduler.waiting.append(seq)
@@ -192,7 +202,7 @@ class Engine:
         if len(queued) == len(plan.seqs):  # a chunk then has a pass of its own
             return queued
         members = zip(plan.seqs, plan.trees, strict=True)
-        segments = [Segment(seq.cache, tree, len(tree)) for seq, tree in members]
+        segments = [Segment(seq.cache, tree, len(tree), shift=seq.shift) for seq, tree in members]
         logits = self.model.target.forward([*segments, chunk.segment] if chunk else segments)
         mx.async_eval(logits)  # a grammar's masks are made meanwhile
         if chunk:
@@ -214,7 +224,7 @@ class Engine:
         segments = []
         for seq, anchor in zip(seqs, ids, strict=True):
             seq.cache.commit([0])  # a lone root is always accepted
-            segments.append(Segment(seq.cache, Tree.chain([0]), 1, anchor=anchor))
+            segments.append(Segment(seq.cache, Tree.chain([0]), 1, anchor=anchor, shift=seq.shift))
         for seq, logits in zip(seqs, self.model.target.forward(segments), strict=True):
             seq.ahead = logits
         mx.async_eval([seq.ahead for seq in seqs])

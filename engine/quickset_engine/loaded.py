@@ -13,6 +13,7 @@ from .cache.setup import files_stamp, setup_key
 from .errors import LoadError
 from .models import Checkpoint, Model, Segment, catalog, load_model
 from .models.tree_model import TreeModel
+from .models.vision import Encoder, image_format
 from .options import Options
 from .request import ModelInfo, ms_since
 from .sampling.settings import recommended
@@ -68,6 +69,8 @@ class LoadedModel:
         if memory.capacity < memory.context:
             limit = size_text(memory.limit)
             log.warning("%s of memory holds %d tokens of context", limit, memory.capacity)
+        family = image_format(checkpoint) if type(target) is TreeModel else None
+        self.encoder = Encoder(family, backend) if family else None
         self.row_counts = range(1, MAX_ROWS + 1)
         self.info = ModelInfo(
             checkpoint.name,
@@ -78,6 +81,7 @@ class LoadedModel:
             backend.name,
             backend.fallbacks,
             recommended(checkpoint.folder, catalog.preset_for(checkpoint.name)),
+            family,
         )
         self.special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._rewinds = rewinds = all(holder.rewinds for holder in holders)

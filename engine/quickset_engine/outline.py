@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from .backends import planned_traits
 from .models import Checkpoint, catalog
+from .models.vision import image_format
 from .options import Options
 from .request import ModelInfo
 from .sampling.settings import recommended
@@ -25,7 +26,10 @@ def outline(checkpoint: Checkpoint, options: Options) -> ModelInfo:
     """Enough to prepare a request, on any thread. Only a load settles drafter and capacity."""
     context = options.context or checkpoint.context
     sampling = recommended(checkpoint.folder, catalog.preset_for(checkpoint.name))
-    return ModelInfo(checkpoint.name, "", context, context, checkpoint.vocab, "", {}, sampling)
+    vision = image_format(checkpoint)
+    return ModelInfo(
+        checkpoint.name, "", context, context, checkpoint.vocab, "", {}, sampling, vision
+    )
 
 
 def plan_memory(name: str, options: Options) -> Memory:

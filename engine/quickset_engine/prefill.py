@@ -23,10 +23,15 @@ class Chunk:
         end = seq.snapshot_at[0] if seq.snapshot_at else len(seq.tokens)
         rows = memory.prefill_rows(first, end - first, hurried)
         rows = min(rows, MAX_ROWS) if seq.scores_prompt else rows  # memory allows so many logits
+        rows = seq.images.chunk_end(first, first + rows) - first if seq.images else rows
         self.is_last = rows == seq.num_uncomputed
         outputs = rows if seq.scores_prompt else int(self.is_last)
-        chain = Tree.chain(seq.tokens[first : first + rows])
-        self.segment = Segment(seq.cache, chain, outputs, is_prefill=True)
+        tokens = seq.tokens[first : first + rows]
+        self.segment = (
+            seq.images.segment(seq.cache, tokens, first, outputs)
+            if seq.images
+            else Segment(seq.cache, Tree.chain(tokens), outputs, is_prefill=True)
+        )
         self.logits: mx.array | None = None
 
     def accept(self, backend: Backend, logits: mx.array) -> None:

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 
 from .errors import RequestError
 from .grammar import Grammar
+from .images import Image, ImageFormat
 from .logprobs import MAX_TOP, Logprob
 from .sampling import Sampling
 from .sampling.limits import ThoughtBudget
@@ -34,6 +35,7 @@ class Request:
     stop_tokens: Collection[int] = ()  # more ends of sequence, which `ignore_eos` leaves alone
     thought: ThoughtBudget | None = None
     progress: bool = False  # prefill is to send an update without tokens after each chunk
+    images: Sequence[Image] = ()  # in the order of their placeholders; see `ModelInfo.vision`
 
     def __post_init__(self) -> None:
         if not self.prompt:
@@ -62,6 +64,7 @@ class ModelInfo:
     kernels: str
     fallbacks: dict[str, str]  # op -> why its kernel is not in use
     sampling: Sampling  # that the model's makers recommend
+    vision: ImageFormat | None = None  # if it takes images
 
     def admit(self, request: Request) -> None:
         """Raise `RequestError` unless the model can serve the request."""
@@ -73,6 +76,8 @@ class ModelInfo:
                 "prompt",
                 "context_length_exceeded",
             )
+        if request.images and not self.vision:
+            raise RequestError(f"{self.name} takes no images", "messages")
         for name, ids in (
             ("prompt", request.prompt),
             ("prediction", request.prediction),

@@ -15,6 +15,7 @@ from .cache.interface import nested, unnested
 from .cache.kv import ROOM, capacity_for
 from .errors import one_line
 from .logprobs import Logprob
+from .models.vision import Placement
 from .request import Request, Timings, Update, ms_since
 from .sampling.limits import Limit
 from .sampling.output import FinishReason, OutputProcessor
@@ -56,9 +57,12 @@ class Seq:
         new_cache: Callable[[], Cache],
         vocab: int,
         limits: Sequence[Limit] = (),
+        images: Placement | None = None,
     ) -> None:
         self.request = request
         self.vocab = vocab
+        self.images = images
+        self.shift = images.shift if images else 0  # of the reply's positions in RoPE
         self.tokens = list(request.prompt)
         self.status = Status.WAITING
         self.finish_reason: FinishReason | None = None  # `finish` alone sets it
@@ -122,7 +126,14 @@ class Seq:
 
     def identity(self, length: int) -> Tokens:
         """All that the state after so many tokens depends on."""
-        return np.array(self.tokens[:length], np.int64)
+        tokens = np.array(self.tokens[:length], np.int64)
+        if self.images:
+            self.images.mark(tokens)
+        return tokens
+
+    def text(self, start: int) -> list[int]:
+        """The tokens from `start` on, for a reader that cannot see."""
+        return self.images.text(self.tokens, start) if self.images else self.tokens[start:]
 
     def commit(self) -> None:
         """Make the pending path history, and forget the other rows of its pass."""

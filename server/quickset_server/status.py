@@ -1,8 +1,15 @@
 """GET /v1/models and /health."""
 
 import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
 from fastapi.responses import JSONResponse, Response
+
+from quickset_engine import LoadError
+from quickset_engine.models import Checkpoint
+from quickset_engine.models.vision import image_format
 
 from .chat.conversation import Json
 from .runtime.language import LanguageModel
@@ -42,6 +49,7 @@ class Status:
             "owned_by": "quickset",
             "max_model_len": model.context,
             "kind": model.offer.kind,
+            "input_modalities": ["text", "image"] if _sees(model) else ["text"],
             "loaded": model.state == "loaded",
         }
 
@@ -54,3 +62,16 @@ class Status:
             "drafter": engine and engine.info.drafter,
             "requests": self._worker.unfinished.count(model.name),
         }
+
+
+def _sees(model: Model) -> bool:
+    if isinstance(model, LanguageModel) and (engine := model.engine):
+        return engine.info.vision is not None
+    return _has_tower(model.offer.folder)
+
+
+@cache
+def _has_tower(folder: Path) -> bool:
+    with suppress(LoadError):  # that shows when the model is loaded
+        return image_format(Checkpoint(str(folder))) is not None
+    return False

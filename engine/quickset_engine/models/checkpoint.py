@@ -12,7 +12,7 @@ from mlx_lm import utils
 
 from ..errors import LoadError, one_line
 from ..grammar import Vocabulary
-from . import metadata
+from . import metadata, smolvlm
 from .locating import WEIGHTS, locate
 
 GROUP_SIZE = 64
@@ -60,7 +60,7 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Any:
-        with self.reading("tokenizer"), _plain_path(self.folder) as folder:
+        with self.reading("tokenizer"), plain_path(self.folder) as folder:
             options = {"trust_remote_code": False}
             return utils.load_tokenizer(folder, options, metadata.eos_tokens(folder))
 
@@ -70,8 +70,8 @@ class Checkpoint:
 
     def lazy_model(self, classes: tuple[type, type] | None = None, **changes: Any) -> Any:
         """`classes` are a model and its arguments in the place of mlx-lm's own."""
-        own = {"get_model_classes": lambda config: classes} if classes else {}
-        with _plain_path(self.folder) as folder:
+        own = {"get_model_classes": lambda config: classes or smolvlm.classes(config)}
+        with plain_path(self.folder) as folder:
             changes = metadata.rope_settings(self.config) | changes
             model, config = utils.load_model(folder, lazy=True, model_config=changes, **own)
         if self._quantize_to:
@@ -90,7 +90,7 @@ class Checkpoint:
 
 
 @contextmanager
-def _plain_path(folder: Path) -> Iterator[Path]:
+def plain_path(folder: Path) -> Iterator[Path]:
     """mlx-lm takes a path for a glob pattern, and MLX takes it for UTF-8."""
     if not re.search(r"[*?[\ud800-\udfff]", str(folder)):
         yield folder

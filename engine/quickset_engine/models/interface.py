@@ -2,12 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import mlx.core as mx
 
 from ..cache import Cache
 from ..tree import Tree
+
+TwoWay = Literal["all", "sliding"]  # kinds of attention layer
+
+
+@dataclass(frozen=True)
+class ImageRows:
+    """The rows of a chunk that come from a vision tower."""
+
+    # Each run's first row, and [rows, width] in the place of its tokens' embeddings. Any further
+    # arrays are added to the outputs of the first layers.
+    runs: Sequence[tuple[int, Sequence[mx.array]]]
+    two_way: TwoWay | None  # the layers in which all rows of the chunk see each other
+    axes: Sequence[Sequence[int]]  # the time, row and column of each of the chunk's rows
+    sections: Sequence[int]  # how many of RoPE's frequencies go by each; none if it has one axis
 
 
 @dataclass(frozen=True)
@@ -25,6 +39,8 @@ class Segment:
     # The token of a lone root [1, 1], while the device is still choosing it. All segments of a pass
     # have one, or none has.
     anchor: mx.array | None = None
+    shift: int = 0  # of its positions in RoPE, since an image may take up fewer than it has rows
+    images: ImageRows | None = None
 
 
 class Model(Protocol):

@@ -34,12 +34,18 @@ class Pass:
         positions: list[int] = []
         outputs: list[int] = []
         for segment, cache in zip(segments, self.caches, strict=True):
+            root = cache.length + segment.shift
             tokens += segment.tree.tokens[cache.rows :]
-            positions += [cache.length + depth for depth in segment.tree.depths[cache.rows :]]
+            positions += [root + depth for depth in segment.tree.depths[cache.rows :]]
             outputs += range(len(tokens) - segment.outputs, len(tokens))
         anchors = [segment.anchor for segment in segments if segment.anchor is not None]
         self.tokens = mx.concatenate(anchors, axis=1) if anchors else mx.array([tokens])
+        self.images = images = segments[-1].images  # a pass has at most one chunk, at its end
+        self._chunk_start = start = len(tokens) - self.layouts[-1].rows
         self.positions = Positions(mx.array(positions))
+        if images and images.sections:
+            time, *others = (mx.array([*positions[:start], *axis]) for axis in images.axes)
+            self.positions = Positions(time, list(zip(others, images.sections[1:], strict=True)))
         self.taps = {tap for c in self.caches for reader in c.subscribers for tap in reader.taps}
         self._hidden: dict[int, list[mx.array]] = {}  # for each tap, each segment's rows
         # For each array of keys in the pass, by its id: the layer that stored it.
@@ -52,6 +58,16 @@ class Pass:
     def chunked_mask(self, size: int) -> "TreeMask":
         """Each row sees back to the last multiple of `size` positions."""
         return TreeMask(self, size, reaches=self.split(self.positions.array % size + 1))
+
+    def with_images(self, hidden: mx.array, depth: int) -> mx.array:
+        """The input of that layer, [1, rows, width], with the images' share in it."""
+        for row, arrays in self.images.runs if self.images else ():
+            start = self._chunk_start + row
+            for own in arrays[depth : depth + 1]:
+                before, run, after = mx.split(hidden, [start, start + len(own)], axis=1)
+                own = own.astype(hidden.dtype)[None]
+                hidden = mx.concatenate([before, run + own if depth else own, after], axis=1)
+        return hidden
 
     def narrow(self, x: mx.array) -> mx.array:
         """Of [1, rows, width], the rows that need logits. Only the first call drops any."""
@@ -162,6 +178,10 @@ def attend(
     for index, (kv, layout, q) in enumerate(current.holders[id(keys)].segments(queries, axis=2)):
         if kv.window and kv.window < (mask.window or math.inf):
             raise NotImplementedError("mlx-lm gives it a wider window in prefill than in decoding")
+        images = current.segments[index].images
+        if images and (images.two_way == "all" or (images.two_way and mask.window)):
+            outputs.append(_attend_both_ways(current.backend, q, kv, scale, mask.window))
+            continue
         reach = mask.reaches[index] if mask.reaches else None
         extras = (mask.softcap, reach) if mask.softcap or mask.reaches else ()
         stored = kv.buffers[0], kv.buffers[-1]
@@ -171,6 +191,28 @@ def attend(
             )
         )
     return mx.concatenate(outputs, axis=2)
+
+
+def _attend_both_ways(
+    backend: Backend, queries: mx.array, kv: KeyValues, scale: float, window: int | None
+) -> mx.array:
+    """Each row of a chunk sees all the later ones, and as far back as its own window reaches."""
+    rows = queries.shape[2]
+    if not backend.traits.rows_as_heads:
+        whole = Layout(Tree.chain(range(rows)), two_way=True)
+        return backend.attention(queries, *kv.buffers, whole, kv.past, scale, window, None)
+
+    def as_last(q: mx.array, reach: int | None) -> mx.array:
+        heads, past = q.reshape(1, -1, 1, q.shape[-1]), kv.past + rows - 1
+        return backend.attention(heads, *kv.buffers, last, past, scale, reach, None).reshape(
+            q.shape
+        )
+
+    last = Layout(Tree.chain([0]))
+    if not window or kv.past + rows <= window:
+        return as_last(queries, None)
+    each = [as_last(queries[:, :, row : row + 1], window + rows - 1 - row) for row in range(rows)]
+    return mx.concatenate(each, axis=2)
 
 
 def attend_history(backend: Backend, queries: mx.array, kv: KeyValues, scale: float) -> mx.array:

@@ -5,7 +5,7 @@ Nothing in mlx or mlx-lm is patched. Each module of a loaded model gets a privat
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -31,6 +31,17 @@ class Positions:
     """A position for each row, in the place of a cache's offset. Only RoPE can open it."""
 
     array: mx.array
+    # An image's rows and columns, each with the number of frequencies that go by it instead.
+    axes: Sequence[tuple[mx.array, int]] = ()
+
+    def rotate(self, rope: Callable[[mx.array], mx.array], dims: int) -> mx.array:
+        """The frequencies take turns among the three axes. Text has one position on all."""
+        turned = rope(self.array)
+        for axis, (positions, count) in enumerate(self.axes, 1):
+            pairs, own = dims // 2, range(axis, 3 * count, 3)
+            is_own = [i < dims and i % pairs in own for i in range(turned.shape[-1])]
+            turned = mx.where(mx.array(is_own), rope(positions), turned)
+        return turned
 
 
 def stock_class(module: Module) -> type:
@@ -80,7 +91,8 @@ def install_ops(
         freqs: mx.array | None = None,
     ) -> mx.array:
         if isinstance(offset, Positions):
-            return backend.rope(x, offset.array, dims, traditional, base, scale, freqs)
+            settings = dims, traditional, base, scale, freqs
+            return offset.rotate(lambda positions: backend.rope(x, positions, *settings), dims)
         return mx.fast.rope(
             x, dims, traditional=traditional, base=base, scale=scale, offset=offset, freqs=freqs
         )

@@ -9,7 +9,7 @@ from mlx.utils import tree_reduce
 from mlx_lm import utils
 
 from ..backends import Backend, Traits
-from . import metadata, seam
+from . import metadata, seam, smolvlm
 from .checkpoint import GROUP_SIZE, Checkpoint
 from .interface import Model
 from .passes import attend
@@ -101,7 +101,7 @@ def _dtype(module: seam.Module) -> mx.Dtype:
 def _from_config(checkpoint: Checkpoint) -> seam.Module:
     config = checkpoint.config | metadata.rope_settings(checkpoint.config)
     stated = checkpoint.text_config | config
-    model_class, args_class = utils._get_classes(config)
+    model_class, args_class = smolvlm.classes(config)
     module = model_class(args_class.from_dict(config))
     module.set_dtype(DTYPES.get(stated.get("dtype") or stated.get("torch_dtype", ""), mx.bfloat16))
     module.eval()

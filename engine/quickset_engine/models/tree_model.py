@@ -33,6 +33,7 @@ class TreeModel:
         self._backend = backend
         self._current: Pass | None = None
         self._recording: set[int] = set()  # layers that some pass has tapped
+        self._deep_stack = 0  # layers to whose outputs some pass has added an image's rows
 
         adapt(module)
         fuse_blocks(module, backend)
@@ -76,7 +77,7 @@ class TreeModel:
             seam.wrap(self.module.layers[index], "__call__", partial(self._record, index))
             self._recording.add(index)
         try:
-            logits = self.module(current.tokens, cache=current.views())
+            logits = self.module(current.tokens, cache=current.views(), **self._inputs(current))
         finally:
             self._current = None
         return current.finish(logits)
@@ -89,6 +90,18 @@ class TreeModel:
         """A cache whose arrays show their shapes."""
         self.forward([Segment(cache := self.new_cache(), Tree.chain([0]), outputs=0)])
         return cache
+
+    def _inputs(self, current: Pass) -> dict[str, mx.array]:
+        if not current.images:
+            return {}
+        for depth in range(self._deep_stack + 1, len(current.images.runs[0][1])):
+            seam.wrap(self.module.layers[depth - 1], "__call__", partial(self._add_images, depth))
+            self._deep_stack = depth
+        return {"input_embeddings": current.with_images(self.embed(current.tokens), 0)}
+
+    def _add_images(self, depth: int, layer: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+        out = layer(*args, **kw)
+        return self._current.with_images(out, depth) if self._current else out
 
     def _layer_for(self, stock: Any, knows_mixer: bool) -> Layer:
         kind = type(stock)

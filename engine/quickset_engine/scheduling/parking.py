@@ -82,6 +82,7 @@ class Parking:
         self.shrink(room - nbytes)
         if self._boundaries:
             wanted = {*self._message_boundaries(seq), hit.shared}
+            wanted = {at for at in wanted if not (seq.images and seq.images.splits(at))}
             seq.snapshot_at = sorted(at for at in wanted if at >= seq.num_computed + MIN_REUSE)
 
     def snapshot(self, seq: Seq, ends_reply: bool = False) -> None:

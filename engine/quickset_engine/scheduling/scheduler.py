@@ -2,6 +2,7 @@
 
 from collections import deque
 
+from ..models.vision import Encoder
 from ..request import ms_since
 from ..seq import Seq, Status
 from .memory import Memory
@@ -16,36 +17,49 @@ class Scheduler:
     When memory runs short, parked sequences go first. Then new requests wait. As a last resort the
     youngest running sequence is parked and goes back to the head of the queue. It later prefills
     whatever has been evicted by then, and its reply is the same.
+
+    A vision tower takes its room from the caches while a prompt has images to read. It then stays
+    until the batch needs that room.
     """
 
-    def __init__(self, max_batch: int, memory: Memory, parking: Parking) -> None:
+    def __init__(
+        self, max_batch: int, memory: Memory, parking: Parking, encoder: Encoder | None = None
+    ) -> None:
         self.waiting: deque[Seq] = deque()
         self.running: list[Seq] = []
         self.parking = parking
         self.preemptions = 0
         self._max_batch = max_batch
         self._memory = memory
+        self._encoder = encoder
         self._turn = 0
 
     @property
     def room(self) -> int:
         """The bytes that the sequences which have started leave for parked ones."""
         started = [seq for seq in self.running if seq.status is not Status.ADMITTED]
-        return self._memory.for_caches - self._needed(started)
+        tower = max(self._for_tower(self.running), self._encoder.nbytes if self._encoder else 0)
+        return self._memory.for_caches - self._needed(started) - tower
+
+    def holds(self, seqs: list[Seq], growth: int = 0) -> bool:
+        return self._needed(seqs, growth) + self._for_tower(seqs) <= self._memory.for_caches
 
     def schedule(self) -> None:
-        while len(self.running) > 1 and self._needed(self.running) > self._memory.for_caches:
+        while len(self.running) > 1 and not self.holds(self.running):
             self.waiting.appendleft(seq := self.running.pop())
             seq.status = Status.WAITING
             self.parking.park(seq, self.room, self._needed([seq]))
             self.preemptions += 1
         while self.waiting and len(self.running) < self._max_batch:
-            needed = self._needed([*self.running, self.waiting[0]], HEADROOM)
-            if self.running and needed > self._memory.for_caches:
+            if self.running and not self.holds([*self.running, self.waiting[0]], HEADROOM):
                 break
             self.running.append(seq := self.waiting.popleft())
             seq.timings.queue_ms = seq.timings.queue_ms or ms_since(seq.request.arrival)
             seq.status = Status.ADMITTED
+        if self._encoder and self._encoder.nbytes and not self._for_tower(self.running):
+            spare = self._memory.for_caches - self._needed(self.running)
+            if spare < self._encoder.nbytes:
+                self._encoder.unload()
         self.parking.shrink(self.room)
 
     def next_to_prefill(self) -> Seq | None:
@@ -87,6 +101,10 @@ class Scheduler:
     def _needed(self, seqs: list[Seq], growth: int = 0) -> int:
         sizes = (len(seq.tokens) + min(growth, seq.output.remaining) for seq in seqs)
         return sum(map(self._memory.needed, sizes))
+
+    def _for_tower(self, seqs: list[Seq]) -> int:
+        tiles = [t for seq in seqs if seq.images for t in seq.images.tiles_from(seq.num_computed)]
+        return self._encoder.needed(tiles) if self._encoder else 0
 
     def _to_prefill(self, seq: Seq) -> int:
         is_new = seq.status is Status.ADMITTED

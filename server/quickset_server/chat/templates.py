@@ -1,6 +1,6 @@
 """From a conversation or a text to the prompt's tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from quickset_engine import RequestError
@@ -20,7 +20,7 @@ class Prompter:
         self._tokenizer = tokenizer
         self._context = context
 
-    def chat(self, dialect: Dialect) -> list[int]:
+    def chat(self, dialect: Dialect, place_images: Callable[[str], str] = str) -> list[int]:
         if not self._tokenizer.has_chat_template:
             raise RequestError(
                 "this model has no chat template; use /v1/completions, or serve an instruct model",
@@ -32,7 +32,7 @@ class Prompter:
                     f"chat_template_kwargs cannot set {name:.50}", "chat_template_kwargs"
                 )
         control = dialect.model.control
-        text = control.settled(dialect.prompt())
+        text = place_images(control.settled(dialect.prompt()))
         if MARK not in text:
             return self.encode(text, "messages")
         check_fits(text.replace(MARK, ""), self._plain_tokens, self._context, "messages")

@@ -7,9 +7,9 @@ from itertools import groupby
 from typing import Any
 
 from ..chat.conversation import Json, message
+from ..chat.images import UNSEEN_ATTACHMENT, attached
 
-UNSEEN = "[The tool returned something other than text, which this model cannot see.]"
-UNSEEN_ATTACHMENT = "[Something other than text was attached, which this model cannot see.]"
+IMAGES = "image_url", "input_image", "image"
 MEDIA = re.compile("image|audio|video|file|document")  # in the type of a part
 
 
@@ -34,7 +34,7 @@ def _joined(role: str, run: list[Json]) -> Json:
 def text_of(
     content: Any, kinds: Collection[str], otherwise: str | None = None, separator: str = "\n"
 ) -> Any:
-    """Join the parts of these types. A note stands in for media, or `otherwise` for any other.
+    """Join images and parts of these types. A note stands in for media, or `otherwise` for all.
 
     A client sends its history again with every request, so a refusal would end its session.
     """
@@ -46,6 +46,8 @@ def text_of(
         text = otherwise or UNSEEN_ATTACHMENT
         if kind in kinds:
             text = part.get("refusal" if kind == "refusal" else "text")
+        elif kind in IMAGES:
+            text = image_text(part)
         elif kind == "tool_reference":  # from a client's search of its own tools
             text = f"You can now call {part.get('tool_name') or part.get('name')}."
         elif not (otherwise or MEDIA.search(kind)):
@@ -54,6 +56,13 @@ def text_of(
             raise ValueError("a text part needs a string in `text`")
         texts.append(text)
     return separator.join(texts)
+
+
+def image_text(part: Json) -> str:
+    match part:
+        case {"image_url": {"url": str(url)} | str(url)} | {"source": {"data": str(url)}}:
+            return attached(url)
+    return attached("")  # it refers to a file, or to an address
 
 
 def record(piece: Json) -> str:

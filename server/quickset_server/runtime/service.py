@@ -8,6 +8,7 @@ from quickset_engine import ModelInfo, Request, RequestError, ThoughtBudget
 
 from ..chat.conversation import Chat, Completion, Settings
 from ..chat.dialects import Dialect, Reader, Traits, dialect_for
+from ..chat.images import Attached, Images
 from ..chat.plain import PlainPrompter
 from ..chat.templates import Prompter
 from ..http.threads import off_loop
@@ -28,6 +29,7 @@ class Service:
         self._tokenizer, self.vocabulary = model.checkpoint.tokenizer, model.checkpoint.vocabulary
         self.prompter = Prompter(self._tokenizer, model.info.context)
         self._traits = Traits(self._tokenizer, self.vocabulary)
+        self._images = Images(self.info.vision, self._traits.template)
         self._plain = PlainPrompter(self._traits, self.prompter)
 
     @property
@@ -37,8 +39,9 @@ class Service:
     async def chat(self, chat: Chat, settings: Settings) -> Generation:
         if chat.prediction and settings.choices > 1:
             raise RequestError("a prediction cannot go with n above 1", "prediction")
+        chat, images = await off_loop(self._images.take, chat)
         dialect = await off_loop(dialect_for, self._traits, chat)
-        request = await off_loop(self._chat_request, dialect, settings)
+        request = await off_loop(self._chat_request, dialect, images, settings)
         eos = {*self._tokenizer.eos_token_ids, *settings.stop_tokens}
         choices = [
             (replace(request, choice=choice), ChatTranscript(Reader(dialect.parse), eos))
@@ -47,7 +50,9 @@ class Service:
         return self._start(settings, choices)
 
     async def prompt(self, chat: Chat) -> list[int]:
-        return await off_loop(lambda: self.prompter.chat(dialect_for(self._traits, chat)))
+        chat, images = await off_loop(self._images.take, chat)
+        dialect = await off_loop(dialect_for, self._traits, chat)
+        return await off_loop(self.prompter.chat, dialect, images.place)
 
     async def decode(self, tokens: Sequence[int]) -> str:
         return await off_loop(self.prompter.decode, tokens)
@@ -67,8 +72,8 @@ class Service:
         ]
         return self._start(settings, choices)
 
-    def _chat_request(self, dialect: Dialect, settings: Settings) -> Request:
-        prompt = self.prompter.chat(dialect)
+    def _chat_request(self, dialect: Dialect, images: Attached, settings: Settings) -> Request:
+        prompt = self.prompter.chat(dialect, images.place)
         prediction = self.prompter.encode(dialect.chat.prediction, "prediction")
         if len(prediction) > self.info.context:
             raise RequestError("the prediction is longer than the context", "prediction")
@@ -84,6 +89,7 @@ class Service:
             prediction=prediction,
             markers=dialect.markers.values(),
             thought=budget,
+            images=images.shown,
         )
 
     def _plain_requests(self, completion: Completion, settings: Settings) -> list[Request]:

@@ -46,11 +46,11 @@ class ModelDrafter:
 
     def catch_up(self, seq: Seq) -> None:
         window: Window = seq.drafting[self.name]
-        if len(seq.tokens) - window.num_read <= self._opening + self._recent:
-            self._read(window, seq.tokens[window.num_read :])
+        if len(unread := seq.text(window.num_read)) <= self._opening + self._recent:
+            self._read(window, unread)
         else:
             window = seq.drafting[self.name] = self.new_state()
-            self._read(window, seq.tokens[: self._opening] + seq.tokens[-self._recent :])
+            self._read(window, seq.text(0)[: self._opening] + unread[-self._recent :])
         window.num_read = len(seq.tokens)
         window.commit()
         if len(window.tokens) > self._longest:

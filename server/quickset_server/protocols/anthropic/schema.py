@@ -8,9 +8,10 @@ from pydantic import BeforeValidator, Field
 from quickset_engine import RequestError, Sampling
 
 from ...chat.conversation import Chat, Json, Settings, Tool, call, message
+from ...chat.images import UNSEEN, UNSEEN_ATTACHMENT
 from ...http.bodies import Schema
 from ..parameters import MAX_MESSAGES, MAX_TOOLS, Common, JsonSchema, Stop, Thinking, ToolName
-from ..turns import UNSEEN, UNSEEN_ATTACHMENT, record, text_of, turns
+from ..turns import image_text, record, text_of, turns
 
 # Claude Code opens its system prompt with this. It differs between requests and is not meant for
 # the model, and with it no prompt would share a prefix with an earlier one.
@@ -73,7 +74,8 @@ class Attachment(Schema):
     type: Literal["image", "document"]
 
     def piece(self, role: str) -> Json:
-        return message(role, UNSEEN_ATTACHMENT)
+        is_image = self.type == "image"
+        return message(role, image_text(self.model_extra or {}) if is_image else UNSEEN_ATTACHMENT)
 
 
 class ToolResult(Schema):

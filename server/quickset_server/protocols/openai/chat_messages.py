@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, BeforeValidator, Field, ValidationInfo, model_validator
 
 from ...chat.conversation import Json, call, decoded, message
+from ...chat.images import UNSEEN
 from ...http.bodies import Schema
 from ..parameters import MAX_TOOLS
-from ..turns import UNSEEN, text_of
+from ..turns import text_of
 
 TEXTS = "text", "refusal", "input_text", "output_text"
 

@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from ...chat.conversation import Json, call, decoded, message
+from ...chat.images import UNSEEN
 from ...http.bodies import Schema
 from ..parameters import MAX_TOOLS
-from ..turns import UNSEEN, record, text_of
+from ..turns import record, text_of
 from .responses_tools import AnyTool, Named
 
 BUILT_IN = re.compile(r"(?!function_|custom_tool_)\w+_(call|(output))")

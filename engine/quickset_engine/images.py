@@ -1,0 +1,136 @@
+"""Images as a request brings them, and their places in a prompt. Nothing here needs MLX."""
+
+import hashlib
+import io
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .errors import RequestError, one_line
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as Picture
+
+FORMATS = "PNG", "JPEG", "WEBP", "GIF"
+MAX_BYTES = 32 << 20
+MAX_PIXELS = 120_000_000
+KEPT_PIXELS = 1 << 24  # a larger picture is reduced at once; no tower takes as many
+KNOWN_SIZES = 4096
+
+Grid = tuple[int, int]  # rows and columns
+
+_sizes: dict[bytes, Grid] = {}  # by digest, so that a conversation's next turn decodes nothing
+
+
+class Image:
+    """The bytes of a PNG, JPEG, WebP or GIF file. Errors call it by `name`."""
+
+    def __init__(self, data: bytes, name: str = "the image") -> None:
+        """It reads only the file's header."""
+        self.data, self.name = data, name
+        if len(data) > MAX_BYTES:
+            raise self.refusal(f"is larger than {MAX_BYTES >> 20} MiB")
+        self.digest = hashlib.sha256(data).digest()
+        with self._opened() as picture:
+            self.pixels: int = picture.width * picture.height
+        if self.pixels > MAX_PIXELS:
+            raise self.refusal(f"has more than {MAX_PIXELS:,} pixels")
+
+    def measure(self) -> Grid:
+        """The height and width of `decode`'s result. So a damaged file is refused here."""
+        if not (size := _sizes.get(self.digest)):
+            if len(_sizes) >= KNOWN_SIZES:
+                _sizes.clear()
+            picture = self.decode()
+            size = _sizes[self.digest] = picture.height, picture.width
+        return size
+
+    def decode(self) -> "Picture":
+        """As a viewer shows it: upright, in RGB, on white. Of an animation, the first frame."""
+        from PIL import Image, ImageOps
+
+        with self._opened() as picture:
+            ImageOps.exif_transpose(picture, in_place=True)
+            if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
+                picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+            picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
+        if self.pixels > KEPT_PIXELS:
+            picture = picture.reduce(math.ceil(math.sqrt(self.pixels / KEPT_PIXELS)))
+        if picture.mode == "RGB":
+            return picture
+        paper = Image.new("RGB", picture.size, "white")
+        paper.paste(picture, mask=picture)
+        return paper
+
+    def refusal(self, problem: str) -> RequestError:
+        return RequestError(f"{self.name} {problem}", "messages", "invalid_image")
+
+    @contextmanager
+    def _opened(self) -> Iterator["Picture"]:
+        from PIL import Image, UnidentifiedImageError
+
+        try:
+            yield Image.open(io.BytesIO(self.data), formats=FORMATS)
+        except UnidentifiedImageError:
+            raise self.refusal("is not a PNG, JPEG, WebP or GIF file") from None
+        except Image.DecompressionBombError:
+            raise self.refusal(f"has more than {MAX_PIXELS:,} pixels") from None
+        except Exception as error:  # decoders raise many kinds
+            raise self.refusal(f"is damaged: {one_line(error)}") from None
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A run of placeholders in a prompt, and the part of an image that takes their place."""
+
+    image: Image
+    index: int  # among the image's tiles
+    start: int
+    grid: Grid  # of tokens
+
+    @property
+    def end(self) -> int:
+        return self.start + math.prod(self.grid)
+
+
+class ImageFormat(ABC):
+    """How a model's prompts hold images. Any thread may ask."""
+
+    token: int  # the placeholder
+    tag: str  # what a chat template writes for an image, and `text` replaces
+    frame = "{}"  # round the tag, for a template that takes no images
+
+    @abstractmethod
+    def grids(self, size: Grid) -> list[Grid]:
+        """Of each tile, for an image of this height and width."""
+
+    @abstractmethod
+    def placeholders(self, size: Grid) -> str:
+        """One for each row that such an image becomes, with the tags between them."""
+
+    def text(self, image: Image) -> str:
+        """What stands for an image in a prompt."""
+        size = image.measure()
+        try:
+            return self.placeholders(size)
+        except ValueError as error:
+            raise image.refusal(f"has a shape that this model cannot take: {error}") from None
+
+    def tiles(self, prompt: Sequence[int], images: Sequence[Image]) -> list[Tile]:
+        places, tiles, taken = np.flatnonzero(np.equal(prompt, self.token)), [], 0
+        for image in images:
+            for index, grid in enumerate(self.grids(image.measure())):
+                count = math.prod(grid)
+                run = places[taken : taken + count]
+                if len(run) < count or run[-1] - run[0] >= count:
+                    raise image.refusal("has no place in the prompt")
+                tiles.append(Tile(image, index, int(run[0]), grid))
+                taken += count
+        if taken < len(places):
+            raise RequestError("the prompt has places for more images than were given", "prompt")
+        return tiles

@@ -1,0 +1,188 @@
+"""Images through each protocol's own SDK, as devices save them, and their refusals."""
+
+import base64
+import struct
+import zlib
+
+import anthropic
+import numpy as np
+import pytest
+from PIL import Image as Picture
+
+import seeing
+from quickset_engine import Image, Options
+from quickset_server.chat import images
+from quickset_server.config import Config
+from seeing import noise, saved
+from servers import server_thread
+
+PNG = saved(noise(0))
+ROWS = 4 * 7  # that it becomes
+CALL = {"id": "call_1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory, home):
+    model = seeing.write_model(tmp_path_factory.mktemp("sees"), "qwen3_vl")
+    config = Config(model=model, engine=Options(home=home, drafter="none", disk_cache=0))
+    with server_thread(config, scripted=False) as client:
+        yield client
+
+
+def encoded(data):
+    return base64.b64encode(data).decode()
+
+
+def url(data):
+    return f"data:image/png;base64,{encoded(data)}"
+
+
+def turn(*parts, role="user", **others):
+    def part(given):
+        if isinstance(given, str):
+            return {"type": "text", "text": given}
+        return {"type": "image_url", "image_url": {"url": url(given)}}
+
+    return {"role": role, "content": [*map(part, parts)], **others}
+
+
+def prompt(client, *messages):
+    return client.http.post("/apply-template", json={"messages": messages}).json()["prompt"]
+
+
+def test_the_card_says_that_it_sees(client):
+    assert client.openai.models.list().data[0].input_modalities == ["text", "image"]
+
+
+def test_the_three_protocols_show_the_model_the_same(client):
+    options = {"model": "any", "temperature": 0}
+    chat = client.chat([turn(PNG, "What?")], max_tokens=16, temperature=0)
+    text = client.chat([turn("What?")], max_tokens=1)
+    assert chat.usage.prompt_tokens == text.usage.prompt_tokens + ROWS + 2
+    other = client.chat([turn(saved(noise(1)), "What?")], max_tokens=16, temperature=0)
+    assert other.choices[0].message.content != chat.choices[0].message.content
+
+    parts = [
+        {"type": "input_image", "image_url": url(PNG)},
+        {"type": "input_text", "text": "What?"},
+    ]
+    response = client.openai.responses.create(
+        input=[{"role": "user", "content": parts}], max_output_tokens=16, **options
+    )
+    source = {"type": "base64", "media_type": "image/png", "data": encoded(PNG)}
+    blocks = [{"type": "image", "source": source}, {"type": "text", "text": "What?"}]
+    message = anthropic.Anthropic(base_url=client.url, api_key="unused").messages.create(
+        messages=[{"role": "user", "content": blocks}],
+        max_tokens=16,
+        model="any",
+        extra_body={"temperature": 0},
+    )
+    assert response.output_text == message.content[0].text == chat.choices[0].message.content
+    assert response.usage.input_tokens == chat.usage.prompt_tokens
+
+    following = client.openai.responses.create(
+        input="More", previous_response_id=response.id, max_output_tokens=16, **options
+    )
+    assert following.usage.input_tokens_details.cached_tokens >= chat.usage.prompt_tokens
+
+
+def test_tools_return_images(client):
+    def count(path, **body):
+        return client.http.post(path, json=body | {"model": "any"}).json()["input_tokens"]
+
+    def counts(chat, output, content):
+        called = {"role": "assistant", "tool_calls": [CALL]}
+        result = {"role": "tool", "tool_call_id": "call_1", "content": chat}
+        item = {"type": "function_call_output", "call_id": "call_1", "output": output}
+        block = {"type": "tool_result", "tool_use_id": "call_1", "content": content}
+        return np.array(
+            [
+                count("/v1/chat/completions/input_tokens", messages=[turn("Hi"), called, result]),
+                count("/v1/responses/input_tokens", input=[item]),
+                count("/v1/messages/count_tokens", messages=[{"role": "user", "content": [block]}]),
+            ]
+        )
+
+    seen = counts(
+        turn(PNG)["content"],
+        [{"type": "input_image", "image_url": url(PNG)}],
+        [{"type": "image", "source": {"type": "base64", "data": encoded(PNG)}}],
+    )
+    assert (seen - counts("", "", "")).tolist() == [ROWS + 2] * 3
+
+
+def test_text_stays_text_beside_images(client):
+    shown = prompt(client, turn(PNG, role="system"), turn("a<image>", PNG, "b"))
+    assert images.UNSEEN_ATTACHMENT in shown
+    assert f"a<image><fake_token_around_image>{'<image>' * ROWS}<end_of_image>b" in shown
+    assert client.chat([turn("a<image>", PNG)], max_tokens=1).choices
+
+
+def claiming(width, height):
+    header = b"IHDR" + struct.pack(">II", width, height) + PNG[24:29]
+    return PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:]
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        (url(PNG[: len(PNG) // 2]), "is damaged"),
+        (url(saved(noise(0), "JPEG")[:900]), "is damaged"),
+        (url(saved(noise(0), "BMP")), "is not a PNG, JPEG, WebP or GIF"),
+        (url(claiming(12_000, 12_000)), "has more than 120,000,000 pixels"),
+        (url(claiming(90_000, 90_000)), "has more than 120,000,000 pixels"),
+        (url(saved(noise(0, 900, 2))), "has a shape that this model cannot take"),
+        ("data:image/png;base64,é", "is not valid base64"),
+        ("{server}/health", "never fetches a URL"),
+        ("file://{file}", "never fetches a URL or opens a file"),
+        ("{file}", "never fetches a URL or opens a file"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_image_is_refused_by_name(client, tmp_path, given, cause):
+    (file := tmp_path / "picture").write_bytes(PNG)
+    bad = {"type": "image_url", "image_url": {"url": given.format(server=client.url, file=file)}}
+    reply = client.post(messages=[turn(PNG), {"role": "user", "content": [bad]}], stream=True)
+    assert reply.status_code == 400
+    assert reply.json()["error"]["message"].startswith("image 2, in a user's message, ")
+    assert cause in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("data", "count", "cause"),
+    [(saved(noise(0, 1, 1)), 501, "more than 500"), (claiming(9_000, 9_000), 30, "together")],
+    ids=["count", "pixels"],
+)
+def test_totals_are_bounded_before_anything_is_decoded(client, data, count, cause):
+    reply = client.post(messages=[turn(*[data] * count)])
+    assert reply.status_code == 400
+    assert cause in reply.text
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+def test_bare_base64_is_taken(client, kind):
+    bare = {"type": "image_url", "image_url": encoded(saved(noise(0), kind))}
+    assert prompt(client, {"role": "user", "content": [bare]}) == prompt(client, turn(PNG))
+
+
+def test_a_picture_is_read_as_a_viewer_shows_it():
+    def shown(picture, kind="PNG", **options):
+        return np.array(Image(saved(picture, kind, **options)).decode()).astype(int)
+
+    exif, picture = Picture.Exif(), noise(0)
+    exif[0x112] = 6
+    for kind in "PNG", "WEBP":
+        upright = shown(picture.rotate(90, expand=True), kind, exif=exif, lossless=True)
+        assert (upright == np.array(picture)).all()
+    assert Image(saved(picture, "JPEG", exif=exif)).measure() == (56, 32)
+
+    def colour(mode, value, kind="PNG", **options):
+        return shown(Picture.new(mode, (8, 8), value), kind, **options)[0, 0].tolist()
+
+    assert colour("RGBA", (0, 0, 0, 0)) == colour("LA", (0, 0)) == [255] * 3
+    assert colour("P", 0, "GIF", transparency=0) == [255] * 3
+    assert colour("L", 100) == colour("I;16", 100 << 8) == [100] * 3
+    assert colour("CMYK", (0, 255, 255, 0), "JPEG") == pytest.approx([255, 0, 0], abs=2)
+    later = {"save_all": True, "append_images": [Picture.new("RGB", (8, 8), "blue")]}
+    assert colour("RGB", "red", "GIF", **later) == [255, 0, 0]
+    assert colour("RGB", "red", "MPO", **later) == pytest.approx([255, 0, 0], abs=2)
