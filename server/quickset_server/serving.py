@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import NoReturn, cast
@@ -32,12 +32,16 @@ ACCEPT_AT_ONCE, BACKLOG = 64, 4096
 LAST_WORDS_S = 2.0  # for clients to take their errors
 SWITCH_INTERVAL_S = 0.001
 
+Fault = Callable[[], str | None]  # why the engine, although it runs, can serve no more
+
 
 class StartError(Exception):
     """The server cannot start. The message says why, in one line."""
 
 
-def serve(config: Config) -> None:
+def serve(
+    config: Config, load: Callable[[], Engine] | None = None, fault: Fault = lambda: None
+) -> None:
     """Raises `StartError` if it cannot begin, and exits with status 1 if the engine dies."""
     for number in signal.SIGINT, signal.SIGTERM:  # while it serves, the server has its own
         signal.signal(number, lambda *_: _exit_now())
@@ -60,9 +64,9 @@ def serve(config: Config) -> None:
     # The engine waits so long for the GIL after each native call while a body is being parsed.
     sys.setswitchinterval(SWITCH_INTERVAL_S)
     log.info("Loading %s", config.model)
-    worker = Worker(partial(Engine, config.model, config.engine), config)
+    worker = Worker(load or partial(Engine, config.model, config.engine), config)
     try:
-        server = Server(worker, config)
+        server = Server(worker, config, fault)
         with _naming_the_address(config):
             listener.listen(BACKLOG)
         host = f"[{config.host}]" if ":" in config.host else config.host
@@ -72,11 +76,11 @@ def serve(config: Config) -> None:
             log.info("Also offered: %s", ", ".join(others))
         log.info("Serving %s at http://%s:%d/v1", info.name, host, listener.getsockname()[1])
         server.run([listener])
-        has_died = not worker.is_alive
+        cause = fault() or (None if worker.is_alive else "the engine has stopped")
     finally:
         worker.stop()
-    if has_died:
-        log.error("Exiting, because the engine has stopped")
+    if cause:
+        log.error("Exiting, because %s", cause)
         sys.exit(1)
     if worker.is_alive:
         _exit_now()
@@ -88,7 +92,7 @@ def _exit_now() -> NoReturn:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, worker: Worker, config: Config) -> None:
+    def __init__(self, worker: Worker, config: Config, fault: Fault = lambda: None) -> None:
         settings = uvicorn.Config(
             create_app(worker, config),
             http=cast(type[Connection], partial(Connection, config)),
@@ -99,7 +103,7 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=round(config.drain_s + 2 * LAST_WORDS_S),
         )
         super().__init__(settings)
-        self._worker = worker
+        self._worker, self._fault = worker, fault
         self._drain_s = config.drain_s
         self._closes_at = math.inf  # when all connections are dropped
 
@@ -114,7 +118,7 @@ class Server(uvicorn.Server):
         if counter % 5 == 0:
             for connection in self._connections():
                 connection.drop_if_overdue(now)
-        if not self._worker.is_alive:
+        if not self._worker.is_alive or self._fault():
             self._drain(0)
         return await super().on_tick(counter) or now > self._closes_at
 

@@ -5,7 +5,7 @@ import typer
 from quickset_engine import Options
 from quickset_engine.models.catalog import DEFAULT_MODEL
 
-from .. import serving
+from .. import ranks
 from ..config import Config
 from . import options as flags
 
@@ -69,4 +69,4 @@ def serve(
         models_dirs=[folder.expanduser() for folder in models_dir or ()],
         idle_unload_s=idle_unload,
     )
-    serving.serve(config)
+    ranks.serve(config)
