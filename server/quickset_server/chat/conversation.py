@@ -99,6 +99,7 @@ class Settings:
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to list
     trace: bool = False
+    progress: bool = False
     note: str = ""  # for the log
     min_tokens: int = 0
     stop_tokens: Sequence[int] = ()

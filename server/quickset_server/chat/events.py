@@ -16,6 +16,16 @@ class Echo:
 
 
 @dataclass(frozen=True)
+class Progress:
+    """Of prefill, on request. The names are llama.cpp's."""
+
+    total: int
+    cache: int
+    processed: int
+    time_ms: int
+
+
+@dataclass(frozen=True)
 class Round:
     """On request, before the events that its tokens give."""
 
@@ -57,7 +67,7 @@ class Finish:
     stop: str | None = None  # the stop string that matched
 
 
-Event = Echo | Round | Reasoning | Text | CallStart | Arguments | Finish
+Event = Echo | Progress | Round | Reasoning | Text | CallStart | Arguments | Finish
 
 
 @dataclass

@@ -89,6 +89,7 @@ class Common(Schema):
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stop: Annotated[list[Stop], BeforeValidator(_listed), Field(max_length=64)] = Field([])
+    return_progress: bool = False
     ignore_eos: bool = False
     temperature: Annotated[float | None, Field(ge=0, le=2)] = None
     top_p: float | None = None
@@ -137,6 +138,7 @@ class Common(Schema):
             choices=self.n,
             stop=self.stop,
             ignore_eos=self.ignore_eos,
+            progress=self.return_progress and self.stream,
             min_tokens=self.min_tokens,
             stop_tokens=self.stop_token_ids,
             thought_budget=self.thinking_budget_tokens if budget is None else budget,

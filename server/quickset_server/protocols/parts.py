@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Literal
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from ..chat.conversation import Json
-from ..chat.events import Arguments, CallStart, Event, Finish, Reasoning, Text
+from ..chat.events import Arguments, CallStart, Event, Finish, Progress, Reasoning, Text
 from ..config import Config
 from ..http.errors import ApiError
 from ..http.streaming import StreamedReply, event, whole_reply
@@ -62,6 +62,8 @@ class PartedReply(ABC):
 
     def _follow(self, happened: Event) -> Iterator[Json]:
         match happened:
+            case Progress():
+                yield self.pulse() | {"prompt_progress": asdict(happened)}
             case Reasoning(text):
                 yield from self._extend("reasoning", text)
             case Text(text):
@@ -93,6 +95,10 @@ class PartedReply(ABC):
 
     @abstractmethod
     def opening(self) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def pulse(self) -> Json:
+        """An event that only says that the work goes on."""
 
     @abstractmethod
     def start(self, part: Part) -> Iterator[Json]: ...

@@ -9,7 +9,7 @@ from quickset_engine import Logprob, Request, RequestError, Timings, Update
 
 from ..chat.conversation import Settings
 from ..chat.dialects import Reader
-from ..chat.events import Answer, Echo, Event, Finish, Round, Text, Usage, joined
+from ..chat.events import Answer, Echo, Event, Finish, Progress, Round, Text, Usage, joined
 from ..http.errors import ApiError
 from .job import Job, Mailbox
 
@@ -105,6 +105,10 @@ class Generation:
             if update.finish_reason:
                 del unfinished[job]
                 self._count(job.request, update)
+            if not (update.tokens or update.finish_reason):
+                done = update.cached_tokens, update.prefilled_tokens, round(self.timings.prefill_ms)
+                yield index, Progress(len(job.request.prompt), *done)
+                continue
             if trace := update.trace:
                 yield index, Round(trace, update.tokens, update.pieces, update.timings.decode_ms)
             for event in self._transcripts[index].read(update, self.usage):

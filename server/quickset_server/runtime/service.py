@@ -119,6 +119,7 @@ class Service:
             ignore_eos=settings.ignore_eos,
             logprobs=settings.logprobs,
             trace=settings.trace,
+            progress=settings.progress,
             arrival=settings.arrival,
             min_tokens=settings.min_tokens,
             stop_tokens=settings.stop_tokens,

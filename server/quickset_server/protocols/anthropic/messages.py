@@ -58,6 +58,9 @@ class MessageReply(PartedReply):
     def opening(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self.whole()}
 
+    def pulse(self) -> Json:
+        return {"type": "ping"}
+
     def start(self, part: Part) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": part.index, "content_block": _block(part)}
 

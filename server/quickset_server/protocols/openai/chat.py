@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import asdict
 from functools import partial
 
 from starlette.requests import Request
@@ -10,7 +11,17 @@ from starlette.responses import Response
 from quickset_engine import Logprob, Vocabulary
 
 from ...chat.conversation import Json
-from ...chat.events import Answer, Arguments, Call, CallStart, Finish, Reasoning, Round, Text
+from ...chat.events import (
+    Answer,
+    Arguments,
+    Call,
+    CallStart,
+    Finish,
+    Progress,
+    Reasoning,
+    Round,
+    Text,
+)
 from ...config import Config
 from ...http.bodies import read_body
 from ...http.streaming import StreamedReply, whole_reply
@@ -69,6 +80,8 @@ class Choices:
                 number, made = held.pop(index)
                 yield choice(index, delta={"tool_calls": [{"index": number} | _call(made, custom)]})
             match event:
+                case Progress():
+                    yield choice(index, delta={}, prompt_progress=asdict(event))
                 case Round():
                     trace = trace_field(event, self._vocabulary)
                     yield choice(index, delta={}, trace=trace)

@@ -3,6 +3,7 @@
 import codecs
 import time
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import asdict
 from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
@@ -13,7 +14,7 @@ from quickset_engine import Logprob, Sampling, Vocabulary
 from quickset_engine.logprobs import MAX_TOP
 
 from ...chat.conversation import Completion, Json, Prompt, Settings
-from ...chat.events import Echo, Finish, Text
+from ...chat.events import Echo, Finish, Progress, Text
 from ...config import Config
 from ...http.bodies import read_body
 from ...http.streaming import StreamedReply, whole_reply
@@ -80,6 +81,8 @@ class Completions:
         pages = await off_loop(self._pages, service, generation, body)
         async for index, event in generation.events():
             match event:
+                case Progress():
+                    yield choice(index, text="", prompt_progress=asdict(event))
                 case Echo(entries):
                     table = await off_loop(pages[index].echo, entries)
                     yield choice(index, table, text=pages[index].prompt)

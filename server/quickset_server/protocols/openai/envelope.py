@@ -9,6 +9,8 @@ from ...http.errors import ApiError
 from ...http.streaming import event
 from ...runtime.generation import Generation
 
+PROGRESS = "prompt_progress"
+
 
 class Envelope:
     def __init__(self, name: str, model: str, generation: Generation) -> None:
@@ -26,7 +28,8 @@ class Envelope:
         try:
             async for choice in choices:
                 timings = self._timings() if choice["finish_reason"] else {}
-                yield event(head | {"choices": [choice]} | timings)
+                progress = {PROGRESS: choice.pop(PROGRESS)} if PROGRESS in choice else {}
+                yield event(head | {"choices": [choice]} | progress | timings)
         except ApiError as error:
             yield event(error.openai_body())
         else:

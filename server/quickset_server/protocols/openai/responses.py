@@ -104,7 +104,10 @@ class ResponseReply(PartedReply):
 
     def opening(self) -> Iterator[Json]:
         yield self._event("created", response=self.whole())
-        yield self._event("in_progress", response=self.whole())
+        yield self.pulse()
+
+    def pulse(self) -> Json:
+        return self._event("in_progress", response=self.whole())
 
     def start(self, part: Part) -> Iterator[Json]:
         item = self._item(part) | {"status": "in_progress"}
