@@ -48,6 +48,7 @@ class Status:
             "created": self._started,
             "owned_by": "quickset",
             "max_model_len": model.context,
+            "capacity": model.capacity,
             "kind": model.offer.kind,
             "input_modalities": ["text", "image"] if _sees(model) else ["text"],
             "loaded": model.state == "loaded",

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from quickset_engine import LoadError
-from quickset_engine.models import catalog, library, metadata
+from quickset_engine.models import catalog, encoders, library, metadata
 from quickset_engine.models.locating import locate
 
 from ..config import Config
@@ -36,7 +36,7 @@ class Offer:
 
 
 def kind_of(folder: Path) -> Kind | None:
-    return "language" if library.is_language_model(folder) else None
+    return encoders.kind_of(folder) or ("language" if library.is_language_model(folder) else None)
 
 
 def find_offers(config: Config) -> list[Offer]:

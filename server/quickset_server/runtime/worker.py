@@ -16,6 +16,7 @@ from quickset_engine.backends import machine
 from ..config import Config
 from ..http.errors import ApiError
 from ..metrics import Metrics
+from .encoding import EncoderModel
 from .language import DefaultModel, LanguageModel
 from .offers import Offer, distinct, find_offers, spellings
 from .registry import Registry
@@ -145,7 +146,8 @@ class Worker:
         return registry
 
     def _model_for(self, offer: Offer) -> Model:
-        return LanguageModel(offer, self._config.engine, self.unfinished)
+        kind = LanguageModel if offer.kind == "language" else EncoderModel
+        return kind(offer, self._config.engine, self.unfinished)
 
     def _serve(self, registry: Registry) -> None:
         while self._take_requests(registry):

@@ -1,5 +1,6 @@
 """Several models on one server: their names, their turns at the memory, and their failures."""
 
+import asyncio
 import json
 import shutil
 import threading
@@ -14,12 +15,17 @@ import pytest
 import tiny
 from quickset_engine import LoadError, Options
 from quickset_engine.models import locating
+from quickset_engine.models.encoders import EncoderCheckpoint
 from quickset_engine.outline import plan_memory
 from quickset_server.config import Config
+from quickset_server.http.errors import ApiError
 from quickset_server.runtime.offers import find_offers
+from quickset_server.runtime.services import Services
 from servers import HELLO, server_thread, wait_until
 
 CONTEXT = 1024
+FIXTURES = Path(tiny.__file__).parent / "fixtures"
+BERT = str(FIXTURES / "encoders" / "bert")
 
 
 @pytest.fixture(scope="module")
@@ -221,6 +227,53 @@ def test_an_idle_model_is_unloaded_and_comes_back(serve):
 def test_what_cannot_be_offered_is_refused_at_the_start(tmp_path):
     with pytest.raises(LoadError, match="--models-dir"):
         find_offers(Config(model="", models_dirs=[tmp_path / "none"]))
-    drafter = Path(tiny.__file__).parent / "fixtures" / "drafters" / "dflash"
+    drafter = FIXTURES / "drafters" / "dflash"
     with pytest.raises(LoadError, match="neither a language model nor"):
         find_offers(Config(model="", offer=[str(drafter)]))
+
+
+def encode(server, work):
+    async def run():
+        service = await Services(server.worker).encoder("any", "embedding")
+        return await service.start(work, tokens=1).result()
+
+    return asyncio.run(run())
+
+
+def test_an_encoder_takes_turns_with_replies_and_with_its_other_batches(serve):
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def endless(encoder):
+        has_begun.set()
+        while not may_end.is_set():
+            yield
+        return "ended"
+
+    def broken(encoder):
+        yield
+        raise ValueError
+
+    with serve(offer=[BERT]) as server, ThreadPoolExecutor() as pool:
+        batch = pool.submit(encode, server, endless)
+        try:
+            assert has_begun.wait(30)
+            ask(server, "ant")
+            assert len(encode(server, lambda e: e.embed(e.checkpoint.texts(["a", "b"])))) == 2
+            with pytest.raises(ApiError, match="failed on this request"):
+                encode(server, broken)
+        finally:
+            may_end.set()
+        assert batch.result() == "ended"
+        assert server.metric("request_success_total", finished_reason="stop", model="bert") == 2
+        assert "is for embeddings" in server.post(model="bert").json()["error"]["message"]
+
+
+def test_an_encoder_that_does_not_fit_beside_a_reply_waits_for_its_end(serve, monkeypatch):
+    with serve(room_for=1, offer=[BERT]) as server:
+        monkeypatch.setattr(EncoderCheckpoint, "nbytes", server.worker.default.weights)
+        with held(server, "ant") as pool:
+            batch = pool.submit(encode, server, lambda e: e.embed(e.checkpoint.texts(["a"])))
+            wait_until(lambda: server.worker.unfinished.num_requests == 2)
+            time.sleep(0.1)
+            assert loaded(server) == {"ant"}
+        assert len(batch.result()) == 1
