@@ -20,7 +20,9 @@ from .http.uploads import Linger, Uploads
 from .protocols.anthropic.messages import Messages
 from .protocols.openai.chat import ChatCompletions
 from .protocols.openai.completions import Completions
+from .protocols.openai.embeddings import Embeddings
 from .protocols.openai.responses import Responses
+from .protocols.rerank import Rerank
 from .protocols.tokens import Tokens
 from .runtime.services import Services
 from .runtime.worker import Worker
@@ -60,6 +62,9 @@ def create_app(worker: Worker, config: Config) -> FastAPI:
     app.delete("/v1/responses/{name}")(responses.delete)
     post("/v1/messages")(messages.create)
     post("/v1/messages/count_tokens")(messages.count_tokens)
+    post("/v1/embeddings")(Embeddings(services, config).create)
+    for path in "/v1/rerank", "/v2/rerank":
+        post(path)(Rerank(services, config).create)
     post("/apply-template")(chats.apply_template)
     post("/tokenize")(tokens.tokenize)
     post("/detokenize")(tokens.detokenize)

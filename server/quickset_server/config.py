@@ -27,3 +27,4 @@ class Config:
     offer: Sequence[str] = ()  # further models, which load when a request names them
     models_dirs: Sequence[Path] = ()
     idle_unload_s: float | None = None
+    truncate: bool = False  # what an encoder does with too long an input, unless the request says

@@ -26,7 +26,7 @@ from .catalog import MODELS, repository
 log = logging.getLogger(__name__)
 
 WEIGHTS = "model*.safetensors"
-FILES = ["*.json", WEIGHTS, "*.model", "*.tiktoken", "*.txt", "*.jinja"]
+FILES = ["*.json", WEIGHTS, f"*_Dense/{WEIGHTS}", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
 OTHER_FORMATS = ["original/*", "onnx/*", "openvino/*"]
 CACHE_ENTRY = re.compile(r"models--(.+?)--(.+)")
 PAGE = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([^/]+/[^/?#]+).*")

@@ -90,6 +90,10 @@ ModelsDir = Annotated[
     list[Path] | None,
     option("models-dir", "Offer every model under this folder. Repeatable.", metavar="FOLDER"),
 ]
+Truncate = Annotated[
+    bool,
+    option("truncate", "Cut a text that is too long to embed or rerank, and do not refuse it."),
+]
 IdleUnload = Annotated[
     float | None,
     option(

@@ -17,6 +17,7 @@ def serve(
     offer: flags.Offer = None,
     models_dir: flags.ModelsDir = None,
     idle_unload: flags.IdleUnload = None,
+    truncate: flags.Truncate = False,
     drafter: flags.Drafter = "auto",
     rows: flags.Rows = "auto",
     chain: flags.Chain = False,
@@ -68,5 +69,6 @@ def serve(
         offer=offer or (),
         models_dirs=[folder.expanduser() for folder in models_dir or ()],
         idle_unload_s=idle_unload,
+        truncate=truncate,
     )
     ranks.serve(config)

@@ -27,13 +27,13 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _whole(value: Any) -> Any:
+def whole(value: Any) -> Any:
     """Many languages have one type of number, and write 5 as 5.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _unlimited(value: Any) -> Any:
-    return None if value == -1 else _whole(value)
+    return None if value == -1 else whole(value)
 
 
 def _biases(value: Any) -> Any:
@@ -112,7 +112,7 @@ class Common(Schema):
     @model_validator(mode="before")
     @classmethod
     def _respell(cls, fields: Json) -> Json:
-        given = {name: _whole(value) for name, value in fields.items() if value is not None}
+        given = {name: whole(value) for name, value in fields.items() if value is not None}
         ours = {name: value for name, value in given.items() if name not in cls.spellings}
         return {own: given[other] for other, own in cls.spellings.items() if other in given} | ours
 

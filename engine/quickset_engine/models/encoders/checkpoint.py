@@ -11,6 +11,7 @@ from .recipe import BERTS, ROBERTAS, Recipe, kind_of
 from .texts import CASE, DOCUMENT, INSTRUCTION, Frame, Text, share, tokenize
 
 MAX_CAUSAL_TOKENS = 8192  # the keys and values of so many are counted as part of the model
+MAX_PAIRED_TOKENS = 10_000_000  # of one request, in which each document repeats the query
 MAX_ROWS = 4096  # of a pass over several texts
 
 
@@ -54,6 +55,13 @@ class EncoderCheckpoint:
             slot = config["num_key_value_heads"] * config["head_dim"]  # two of them, in 16 bits
             floats += config["num_hidden_layers"] * slot * (self.context + rows)
         return int(self.files.weight_bytes + 4 * floats)
+
+    @property
+    def dimensions(self) -> int:
+        dense = [
+            config["out_features"] for name, _, config in self.recipe.stages if name == "Dense"
+        ]
+        return int(dense[-1] if dense else self.config["hidden_size"] * len(self.recipe.pooling))
 
     @property
     def answers(self) -> list[int]:
@@ -103,12 +111,15 @@ class EncoderCheckpoint:
         else:
             query = prompt + query
         first, *seconds = self._tokenize([query, *documents])
-        room, texts = self._room(cut), []
+        room, texts, total = self._room(cut), [], 0
         for index, second in enumerate(second[:document_tokens] for second in seconds):
             if len(first) + len(second) > room and cut is None:
                 raise self._too_long(f"the query with documents[{index}]", f"documents[{index}]")
             kept = share(room, len(first), len(second))
             texts.append(self._frame.around(first[: kept[0]], second[: kept[1]]))
+            if (total := total + len(texts[-1])) > MAX_PAIRED_TOKENS:
+                problem = f"the pairs have more than {MAX_PAIRED_TOKENS:,} tokens together"
+                raise RequestError(problem, "documents")
         return texts
 
     def _tokenize(self, texts: Sequence[str]) -> list[list[int]]:

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from ... import progress
 from ...backends import Backend, load_backend
-from ...errors import RequestError
 from ...options import Options
 from .bert import Bert
 from .checkpoint import EncoderCheckpoint
@@ -56,8 +55,6 @@ class Encoder:
         def finish(vectors: Floats) -> Floats:
             for stage in self._stages:
                 vectors = stage(vectors)
-            if dimensions > (width := vectors.shape[1]):
-                raise RequestError(f"dimensions must be at most {width}", "dimensions")
             vectors = vectors[:, : dimensions or None]
             return unit(vectors) if normalize else vectors
 
@@ -85,7 +82,7 @@ class Encoder:
             states, counts = yield from self._network.hidden(batch)
             parts = np.split(_floats(states), np.cumsum(counts[:-1], dtype=int))
             results.append(finish(np.stack([*map(self._pool, parts, batch)])))
-        return np.concatenate(results)[np.argsort(order)]
+        return np.concatenate(results)[np.argsort(order)] if results else np.zeros(0)
 
     def _pool(self, states: Floats, text: Text) -> Floats:
         first = min(text.unpooled, len(states) - 1)
@@ -106,7 +103,8 @@ def _batches(texts: Sequence[Text], rows: int) -> Iterator[list[Text]]:
             yield batch
             batch = []
         batch.append(text)
-    yield batch
+    if batch:
+        yield batch
 
 
 def _dense(backend: Backend, folder: Path, config: dict[str, Any]) -> Callable[[Floats], Floats]:
