@@ -110,6 +110,14 @@ def test_a_model_with_little_practice_is_asked_to_answer_once_it_repeats_itself(
     assert "this result already" not in model.prompt(loop() + again, tools=tools)
 
 
+@pytest.mark.parametrize("effort", [None, "none"])
+def test_a_call_made_without_thinking_follows_one_empty_thought(effort):
+    empty = "<think>\n\n</think>\n"
+    turn = f"{{{{ {empty!r} if enable_thinking is false and m.role == 'assistant' }}}}"
+    model = Model(template(turn + "{{ m.content }}", HINT))
+    assert f"assistant\n{empty}<tool_call>" in model.prompt(loop(), tools=[TOOL], effort=effort)
+
+
 def test_an_id_that_the_model_wrote_is_shown_again():
     written = "[TOOL_CALLS]{{ c.function.name }}[CALL_ID]{{ c.id }}[ARGS]"
     written += "{{ c.function.arguments | tojson }}"

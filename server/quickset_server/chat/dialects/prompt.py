@@ -115,6 +115,8 @@ def _render(
         except Exception as error:  # a template is a program, and raises what it likes
             errors.append(error)
         else:
+            if empty := style.thinking.empty:  # which the template may have written as well
+                text = text.replace(empty * 2, empty)
             return _with_preambles(text, preambles, style)
     cause = one_line(errors[0]).replace(MARK, "")
     raise RequestError(f"the model's chat template refuses these messages: {cause}", "messages")
@@ -154,6 +156,8 @@ def _with_thoughts(turns: list[Json], thinking: Thinking) -> list[Json]:
             break
         if thought := turn.get("reasoning_content"):
             turns[index] = turn | {"content": thinking.write(thought) + turn["content"]}
+        elif turn["role"] == "assistant" and thinking.closer not in turn["content"]:
+            turns[index] = turn | {"content": thinking.empty + turn["content"]}
     return turns
 
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..conversation import Json
+from ..conversation import Json, message
 from ..formats.format import TAG
 from ..history import Quirks
 from .quirks import loop
@@ -33,6 +33,7 @@ class Thinking:
     opener: str = "<think>"
     closer: str = "</think>"
     key: str = ""  # of a message, under which the template looks for its thought
+    empty: str = ""  # the thought that it gives earlier turns when thinking is off
     switch: str = ""  # one of SWITCHES, which it has in place of `enable_thinking`
     levels: tuple[str, ...] = LEVELS  # of `reasoning_effort`, that it tells apart
     has_none: bool = False  # "none" is such a level too
@@ -81,6 +82,10 @@ def learn_thinking(template: Template, quirks: Quirks, tokenizer: Any) -> Thinki
     thinking = Thinking(key=key)
     if tags:
         thinking = replace(thinking, thinks=True, opener=tags[0][0], closer=tags[0][1])
+
+    off = template.probe([USER, message("assistant", TEXT), USER], enable_thinking=False)
+    empty = rf"{re.escape(thinking.opener)}\s*{re.escape(thinking.closer)}\s*(?={TEXT})"
+    thinking = replace(thinking, empty="".join(re.findall(empty, off)))
 
     def prompt(**variables: Any) -> str:
         return template.probe([USER], **variables)
