@@ -4,30 +4,24 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import cast
 
 import mlx.core as mx
 
 from .errors import RequestError
 from .loaded import LoadedModel
-from .logprobs import Logprob, measure
-from .models import Segment
 from .models.vision import Placement
 from .options import Options
 from .prefill import Chunk
-from .request import Request, Stats, Update, ms_since
+from .request import Request, Stats, Update
+from .rounds import Rounds, Updates
 from .sampling.limits import Limit, MinTokens, ThoughtLimit
 from .sampling.output import OutputProcessor, decoder
 from .scheduling.parking import Parking
 from .scheduling.scheduler import Scheduler
 from .seq import Seq, Status
-from .speculation.planner import Plan, Planner
-from .trace import Trace
-from .tree import Tree
+from .speculation.planner import Planner
 
 log = logging.getLogger(__name__)
-
-Updates = list[tuple[Seq, Update]]
 
 
 class Engine:
@@ -51,6 +45,7 @@ class Engine:
         self.planner = planner or model.new_planner()
         parking = Parking(model.new_store(), self.planner.catch_up, model.boundaries)
         self.scheduler = Scheduler(self.options.max_batch, model.memory, parking, model.encoder)
+        self._rounds = Rounds(model, self.planner, self.scheduler)
         self._shares_passes = not model.target.no_trees
 
     @property
@@ -143,10 +138,10 @@ class Engine:
             updates += self._guarded([prefilling], partial(self._next_chunk, prefilling, chunks))
         if decoding:
             rider = chunks[0] if chunks and self._shares_passes else None
-            updates += self._guarded(decoding, partial(self._round, decoding, rider), rider)
+            updates += self._guarded(decoding, partial(self._rounds.round, decoding, rider), rider)
         for chunk in chunks:
             if chunk.seq.status is Status.RUNNING:
-                updates += self._guarded([chunk.seq], partial(self._prefill, chunk))
+                updates += self._guarded([chunk.seq], partial(self._rounds.prefill, chunk))
         if not self.num_running:
             self._shares_passes = not self.model.target.no_trees
         return updates
@@ -161,74 +156,6 @@ class Engine:
         while self.write_cache():
             pass
 
-    def _round(self, seqs: Sequence[Seq], chunk: Chunk | None) -> Updates:
-        """Commit the pending path, propose, verify, accept."""
-        start = time.perf_counter()
-        for seq in seqs:
-            if seq.ahead is None:
-                seq.commit()
-        plan = self.planner.propose(seqs)
-        draft_ms = ms_since(start)
-        logits = self._verify(plan, chunk)
-        ids = self._choose(seqs, plan.trees, logits)
-        if queues := self._may_queue_ahead(plan):
-            self._queue_ahead(seqs, ids)
-        choices = _wait_for(ids)
-        verify_ms = ms_since(start) - draft_ms
-
-        updates = []
-        members = zip(seqs, plan.trees, plan.best, choices, logits, strict=True)
-        for seq, tree, best, chosen, rows in members:
-            path = tree.accept(chosen)
-            tokens, pieces = seq.emit([chosen[row] for row in path])
-            del path[len(tokens) :]  # the end of the reply cuts it
-            seq.pend_path = [] if queues else path
-            seq.timings.add_round(len(tree), len(tokens), draft_ms, verify_ms)
-            logprobs = self._logprobs(seq, rows, path, tokens)
-            trace = Trace.of(tree, best, path) if seq.request.trace else None
-            updates.append((seq, seq.report(tokens, pieces, logprobs, len(tree), trace)))
-        # Where two passes overlap or a chunk rides along, the wait is not the time of the trees.
-        pass_ms = None if plan.is_queued or queues or chunk else verify_ms
-        self.planner.learn(plan, [update.tokens for _, update in updates], pass_ms)
-        return updates
-
-    def _verify(self, plan: Plan, chunk: Chunk | None) -> list[mx.array]:
-        """The logits of each tree's rows, which the device has begun on."""
-        queued = [seq.ahead for seq in plan.seqs if seq.ahead is not None]
-        for seq in plan.seqs:
-            if seq.ahead is not None and len(queued) < len(plan.seqs):
-                seq.commit()  # the batch has changed
-            seq.ahead = None
-        if len(queued) == len(plan.seqs):  # a chunk then has a pass of its own
-            return queued
-        members = zip(plan.seqs, plan.trees, strict=True)
-        segments = [Segment(seq.cache, tree, len(tree), shift=seq.shift) for seq, tree in members]
-        logits = self.model.target.forward([*segments, chunk.segment] if chunk else segments)
-        mx.async_eval(logits)  # a grammar's masks are made meanwhile
-        if chunk:
-            chunk.logits = logits.pop()
-        return logits
-
-    def _may_queue_ahead(self, plan: Plan) -> bool:
-        return (
-            self.model.backend.traits.queues_ahead
-            and not self.model.target.no_trees  # a stock cache cannot take a row back
-            and len(plan.seqs) == self.num_running  # or a prompt would wait behind it
-            and all(s.output.remaining > 1 and s.request.logprobs is None for s in plan.seqs)
-            and self.planner.stays_plain(plan)
-        )
-
-    def _queue_ahead(self, seqs: Sequence[Seq], ids: Sequence[mx.array]) -> None:
-        """Start the next round's pass, on tokens that the device has yet to choose."""
-        mx.async_eval(ids)
-        segments = []
-        for seq, anchor in zip(seqs, ids, strict=True):
-            seq.cache.commit([0])  # a lone root is always accepted
-            segments.append(Segment(seq.cache, Tree.chain([0]), 1, anchor=anchor, shift=seq.shift))
-        for seq, logits in zip(seqs, self.model.target.forward(segments), strict=True):
-            seq.ahead = logits
-        mx.async_eval([seq.ahead for seq in seqs])
-
     def _next_chunk(self, seq: Seq, chunks: list[Chunk]) -> Updates:
         started, is_new = time.perf_counter(), seq.status is Status.ADMITTED
         self.scheduler.start_prefill(seq)
@@ -236,45 +163,6 @@ class Engine:
             return []
         chunks.append(Chunk(seq, self.model.memory, self.num_running > 1, started))
         return [(seq, update) for update in chunks[0].progress() if is_new]
-
-    def _prefill(self, chunk: Chunk) -> Updates:
-        """The last chunk gives a token."""
-        seq, logits = chunk.seq, chunk.logits
-        if logits is None:
-            (logits,) = self.model.target.forward([chunk.segment])
-        chunk.accept(self.model.backend, logits)
-        if chunk.is_last:
-            anchor = Tree.chain(seq.tokens[-1:])
-            (choice,) = _wait_for(self._choose([seq], [anchor], [logits[-1:]]))
-        self.planner.catch_up(seq)
-        self.scheduler.end_chunk(seq)
-        chunk.clock()
-        updates = chunk.progress()
-        if chunk.is_last:
-            tokens, pieces = seq.emit(choice)
-            logprobs = self._logprobs(seq, logits, [len(logits) - 1], tokens)
-            trace = Trace() if seq.request.trace else None
-            updates.append(seq.report(tokens, pieces, logprobs, trace=trace))
-        return [(seq, update) for update in updates]
-
-    def _choose(
-        self, seqs: Sequence[Seq], trees: Sequence[Tree], logits: Sequence[mx.array]
-    ) -> list[mx.array]:
-        """The target's choice of next token at each row, as [rows, 1]."""
-        choices = []
-        for seq, tree, rows in zip(seqs, trees, logits, strict=True):
-            positions = [len(seq.tokens) + depth for depth in tree.depths]
-            paths = tree.paths if seq.sampler.needs_paths else ()
-            scores = seq.sampler.scores(self.model.backend, rows, positions, paths)
-            choices.append(self.model.backend.top(scores, 1)[0])
-        return choices
-
-    def _logprobs(
-        self, seq: Seq, logits: mx.array, rows: list[int], tokens: list[int]
-    ) -> list[Logprob]:
-        if seq.request.logprobs is None:
-            return []
-        return measure(self.model.backend, logits[mx.array(rows)], tokens, seq.request.logprobs)
 
     def _guarded(
         self, seqs: Sequence[Seq], work: Callable[[], Updates], rider: Chunk | None = None
@@ -299,8 +187,3 @@ class Engine:
             if seq.finish_reason:
                 self.cancel(seq)
         return updates
-
-
-def _wait_for(choices: list[mx.array]) -> list[list[int]]:
-    mx.eval(choices)
-    return [[token for (token,) in cast(list[list[int]], ids.tolist())] for ids in choices]

@@ -113,6 +113,7 @@ class PrefixStore:
             cut.append({name: mx.contiguous(array) for name, array in slots(start, end).items()})
             parent, run = blocks[-1].key if blocks else "", tokens[start:end].copy()
             blocks.append(Block(parent=parent, start=start, tokens=run, tensors=cut[-1]))
+            self._ends -= {self.tiers.entries.get(blocks[-1].key)}
             self.tiers.add(blocks[-1])
             start = end
         self._ends.update(blocks[-1:] if cut else ())

@@ -23,6 +23,9 @@ class Tiers:
         self.rescan()
 
     def add(self, entry: Entry) -> None:
+        if stray := self.entries.get(entry.key):  # it had lost its parent, which is now back
+            stray.file_bytes = 0
+            self.drop(stray)
         self.entries[entry.key] = entry
         if isinstance(entry, Block):
             self.children.setdefault(_edge(entry), []).append(entry)
@@ -100,6 +103,7 @@ class Tiers:
         used_at = self._unwritten.pop(entry, None)
         if used_at and self.disk and entry.tensors is not None:
             self.disk.write(entry, entry.tensors, used_at)
+            self._rejected.discard(entry.key)
 
     def _forget(self, entry: Entry) -> None:
         """Blocks that follow it can no longer be found, and so grow old."""

@@ -163,6 +163,19 @@ def test_a_damaged_file_is_never_used(start, checkpoint, files, damage, when):
     assert turn(start(model), follow_up(seq))[0].cached_tokens == len(seq.tokens) - 1
 
 
+def test_blocks_behind_a_lost_one_are_replaced(start, files):
+    store(start())
+    next(file for file in files() if b'"start":"0"' in file.read_bytes()).unlink()
+    engine = start()
+    store(engine)
+    tiers = engine.scheduler.parking.store.tiers
+    assert sum(map(len, tiers.children.values())) == len(tiers.entries) == 3
+    for file in files():
+        file.unlink()
+    engine.scheduler.parking.shrink(0)
+    assert assert_as_cold(start, None, engine, PROMPT).cached_tokens == 0
+
+
 def test_other_weights_kernels_or_flags_find_nothing(start, tmp_path, files):
     model = tiny.write_model(tmp_path / "model")
     store(start(model))
