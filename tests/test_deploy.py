@@ -26,7 +26,7 @@ ROOT = Path(__file__).parent.parent
 DEPLOY = ROOT / "deploy"
 NAME = "llm.example.com"
 CHAT = "/v1/chat/completions"
-FLAGS = typer.main.get_command(app).commands["serve"].params
+FLAGS = [p for p in typer.main.get_command(app).commands["serve"].params if p.opts[0][0] == "-"]
 NGINX_MAIN = """
 daemon off; master_process off; pid nginx.pid; events {}
 http {
@@ -68,9 +68,12 @@ def test_promtool_accepts_the_config_and_each_alert_fires_when_it_should():
     output_of("promtool", "test", "rules", ROOT / "tests/alerts_test.yml")
 
 
-def test_every_query_of_the_dashboard_and_the_manual_has_data(stack, checkpoint, home, tmp_path):
+@pytest.mark.parametrize("others", [0, 1])
+def test_every_query_of_the_dashboard_and_the_manual_has_data(
+    stack, checkpoint, home, tmp_path, others
+):
     program, port = find("prometheus"), free_port()
-    server = scripted_server(stack, checkpoint, home)
+    server = scripted_server(stack, checkpoint, home, offer=[checkpoint(seed=1)] * others)
     changes = {"127.0.0.1:8000": address(server), "scrape_interval: 5s": "scrape_interval: 200ms"}
     config = adapt("prometheus.yml", tmp_path / "prometheus.yml", changes)
     alerts = adapt("alerts.yml", tmp_path / "alerts.yml", {}).read_text()
@@ -81,7 +84,8 @@ def test_every_query_of_the_dashboard_and_the_manual_has_data(stack, checkpoint,
     wait_until(lambda: prometheus.get("/-/ready").is_success)
 
     def values(query):
-        query = query.replace("$__rate_interval", "1m").replace("$instance", ".*")
+        query = query.replace("$__rate_interval", "1m")
+        query = re.sub(r"\$instance|\$model", ".*", query)
         answer = prometheus.get("/api/v1/query", params={"query": query}).json()
         assert answer["status"] == "success", answer
         return [float(series["value"][1]) for series in answer["data"]["result"]]
@@ -91,7 +95,7 @@ def test_every_query_of_the_dashboard_and_the_manual_has_data(stack, checkpoint,
     assert server.post(temperature="hot").status_code == 400
     for _ in range(2):
         server.chat(max_tokens=9)
-    wait_until(lambda: values("quickset_decode_ms_count") == [2])
+    wait_until(lambda: values("sum(quickset_decode_ms_count)") == [2])
 
     panels = json.loads((DEPLOY / "grafana.json").read_text())["panels"]
     queries = {t["expr"]: panel["title"] for panel in panels for t in panel["targets"]}
@@ -99,16 +103,16 @@ def test_every_query_of_the_dashboard_and_the_manual_has_data(stack, checkpoint,
     assert manual
     for query in *queries, *manual, *re.findall(r"quickset_\w+", alerts):
         assert any(map(math.isfinite, values(query))), query
-    by_title = {title: values(query) for query, title in queries.items()}
+    by_title = {title: [*filter(math.isfinite, values(query))] for query, title in queries.items()}
     assert by_title["Accepted tokens per round"] == [pytest.approx(4)]
     assert 0 < by_title["Prefix cache hits"][0] < 0.5
 
 
 def test_the_manual_lists_every_metric_and_flag(stack, checkpoint, home):
-    text = scripted_server(stack, checkpoint, home).http.get("/metrics").text
+    text = scripted_server(stack, checkpoint, home, idle_unload_s=600).http.get("/metrics").text
     exported = set(re.findall(r"# TYPE quickset_(\w+)(?<!_created) ", text))
-    listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/metrics.md").read_text(), re.M)
-    assert set(listed) == exported
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/metrics.md").read_text(), re.M)
+    assert set(re.findall(r"\w+", " ".join(cells))) == exported
     listed = re.findall(r"^\| `(--[\w-]+)", (ROOT / "docs/operations.md").read_text(), re.M)
     assert set(listed) == {flag.opts[0] for flag in FLAGS}
 
