@@ -41,9 +41,10 @@ class Metrics(Collector):
 
     def _of_the_server(self) -> Iterator[Metric]:
         with_caches = [m for m in self._models.values() if isinstance(m, LanguageMetrics)]
-        latest = max(with_caches, key=lambda model: model.updated_at)
+        latest = max(with_caches, key=lambda model: model.updated_at, default=None)
+        disk_bytes = latest.disk_bytes if latest else 0
         disk_limit = self._config.engine.disk_cache
         yield gauge("memory_limit_bytes", "The value of --memory", self._limit)
-        yield gauge("disk_cache_bytes", "In the disk cache, of all models", latest.disk_bytes)
+        yield gauge("disk_cache_bytes", "In the disk cache, of all models", disk_bytes)
         yield gauge("disk_cache_limit_bytes", "The value of --disk-cache", disk_limit)
         yield memory_by_kind(machine.memory_in_use())

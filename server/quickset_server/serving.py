@@ -64,7 +64,7 @@ def serve(
     # The engine waits so long for the GIL after each native call while a body is being parsed.
     sys.setswitchinterval(SWITCH_INTERVAL_S)
     log.info("Loading %s", config.model)
-    worker = Worker(load or partial(Engine, config.model, config.engine), config)
+    worker = Worker(load, config)
     try:
         server = Server(worker, config, fault)
         with _naming_the_address(config):

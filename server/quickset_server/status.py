@@ -27,7 +27,7 @@ class Status:
         return {"object": "list", "data": [*map(self._card, self._worker.models.values())]}
 
     async def retrieve_model(self, name: str) -> Json:
-        return self._card(self._services.find(name))
+        return self._card(self._services.find(name, self._worker.default.offer.kind))
 
     async def health(self) -> Response:
         trouble, info = self._worker.trouble, self._worker.default.info

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
-from quickset_engine import Options, RequestError
+from quickset_engine import ModelInfo, Options, RequestError, Sampling
 from quickset_engine.backends import load_backend, machine
 from quickset_engine.errors import LoadError
 from quickset_engine.models.encoders import Encoder, EncoderCheckpoint
@@ -76,6 +76,10 @@ class EncoderModel(Resident[Task[Any]]):
         backend = load_backend(self._options.kernels, self._options.home)
         self._encoder = Encoder(self.checkpoint, self._options, backend)
         self.metrics.memory = {"weights": self.weights}
+        context, vocab = self.checkpoint.context, self.checkpoint.files.vocab
+        self.info = ModelInfo(
+            self.name, "none", context, context, vocab, backend.name, backend.fallbacks, Sampling()
+        )
 
     def unload(self) -> None:
         self._encoder, self.metrics.memory = None, {"weights": 0}

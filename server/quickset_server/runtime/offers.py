@@ -39,6 +39,12 @@ def kind_of(folder: Path) -> Kind | None:
     return encoders.kind_of(folder) or ("language" if library.is_language_model(folder) else None)
 
 
+def as_encoder(name: str) -> Offer | None:
+    source, folder = locate(name)
+    kind = kind_of(folder)
+    return Offer(source, source, folder, kind) if kind and kind != "language" else None
+
+
 def find_offers(config: Config) -> list[Offer]:
     """Those besides the default. A repository that `--offer` names is downloaded now."""
     offers = [_named(name) for name in config.offer if name != ALL]

@@ -37,7 +37,9 @@ class EncoderService:
 class Services:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._writers = {worker.default.name: Service(worker, worker.default)}
+        self._writers: dict[str, Service] = {}
+        if isinstance(default := worker.default, LanguageModel):
+            self._writers[default.name] = Service(worker, default)
         self._encoders: dict[str, EncoderService] = {}
         self._opening = defaultdict[str, asyncio.Lock](asyncio.Lock)
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 
 from quickset_engine import Engine
@@ -18,7 +19,7 @@ from ..http.errors import ApiError
 from ..metrics import Metrics
 from .encoding import EncoderModel
 from .language import DefaultModel, LanguageModel
-from .offers import Offer, distinct, find_offers, spellings
+from .offers import Offer, as_encoder, distinct, find_offers, spellings
 from .registry import Registry
 from .resident import Unfinished, Work
 from .sharing import Model
@@ -29,6 +30,8 @@ WATCH_EVERY_S = 0.1
 IDLE_S = 0.1  # without a request, before the disk cache is written
 SPARE_CONNECTIONS = 1 / 8  # of all, which no queue may take from /health
 
+Load = Callable[[], Engine] | None  # None loads `config.model`, whichever kind it is
+
 
 class Worker:
     """Loads the default model on a thread of its own, and returns once it is ready.
@@ -36,7 +39,7 @@ class Worker:
     A second thread watches it, so that no request waits on an engine that will never answer.
     """
 
-    def __init__(self, load: Callable[[], Engine], config: Config) -> None:
+    def __init__(self, load: Load, config: Config) -> None:
         self.unfinished = Unfinished()
         self._config = config
         self._inbox: SimpleQueue[Sequence[Work] | None] = SimpleQueue()
@@ -56,14 +59,15 @@ class Worker:
             self._thread.join()
         ready.result()
         self.info = self.default.info
-        self.tokenizer = self.default.checkpoint.tokenizer
-        self.vocabulary = self.default.checkpoint.vocabulary
+        if isinstance(self.default, LanguageModel):
+            self.tokenizer = self.default.checkpoint.tokenizer
+            self.vocabulary = self.default.checkpoint.vocabulary
         threading.Thread(target=self._watch, daemon=True).start()
 
     @property
     def engine(self) -> Engine | None:
         """The default model's, while it is loaded."""
-        return self.default.engine
+        return self.default.engine if isinstance(self.default, LanguageModel) else None
 
     @property
     def is_alive(self) -> bool:
@@ -119,7 +123,7 @@ class Worker:
         if self._is_saving:
             self._thread.join()
 
-    def _run(self, load: Callable[[], Engine], offers: list[Offer], ready: Future[None]) -> None:
+    def _run(self, load: Load, offers: list[Offer], ready: Future[None]) -> None:
         registry = None
         try:
             registry = self._open(load, offers)
@@ -135,15 +139,25 @@ class Worker:
                 registry.close()
             machine.release_thread()
 
-    def _open(self, load: Callable[[], Engine], offers: list[Offer]) -> Registry:
-        self.default = default = DefaultModel(load, self.unfinished)
+    def _open(self, load: Load, offers: list[Offer]) -> Registry:
+        self.default = default = self._load_default(load)
         _, *others = kept = distinct(offers := [default.offer, *offers])
         models: list[Model] = [default, *map(self._model_for, others)]
-        limit = default.options.memory or machine.safe_memory()
+        options = default.options if isinstance(default, LanguageModel) else self._config.engine
+        limit = options.memory or machine.safe_memory()
         registry = Registry(models, limit, self._config.idle_unload_s)
         self.models, self.names = registry.models, spellings(offers, kept)
         self.metrics = Metrics({model.name: model.metrics for model in models}, limit, self._config)
         return registry
+
+    def _load_default(self, load: Load) -> LanguageModel | EncoderModel:
+        name, options = self._config.model, self._config.engine
+        if load is None and (offer := as_encoder(name)):
+            model = EncoderModel(offer, options, self.unfinished)
+            model.plan()
+            model.load()
+            return model
+        return DefaultModel(load or partial(Engine, name, options), self.unfinished)
 
     def _model_for(self, offer: Offer) -> Model:
         kind = LanguageModel if offer.kind == "language" else EncoderModel
