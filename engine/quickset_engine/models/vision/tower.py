@@ -33,18 +33,46 @@ def load_tower(checkpoint: Checkpoint, backend: Backend) -> tuple[seam.Module, m
 
 
 def _adapt(module: seam.Module, backend: Backend) -> None:
-    kind = seam.stock_class(module)
-    if kind is nn.Conv2d and backend.traits.packs_weights:
-        matrix = backend.matrix(module.weight.flatten(1))
-        patch, bias = module.weight.shape[1], module.get("bias")
-        seam.override(module, __call__=lambda _, x: matrix.apply(_patches(x, patch), bias))
+    from mlx_vlm.models.gemma4.vision import VisionAttention as Gemma4Attention
+
+    kind, attention = seam.stock_class(module), partial(_attention, backend)
+    if kind is Gemma4Attention:
+        seam.override(module, __call__=lambda *args: _gemma4_attention(attention, *args))
     elif kind.__name__.endswith("Attention"):
-        attention = partial(_attention, backend)
         ours = type(module).__call__.__globals__["mx"]
         fast = seam.namespace(ours.fast, scaled_dot_product_attention=attention)
         seam.rebind(module, mx=seam.namespace(ours, fast=fast), ensure_fused_sdpa=attention)
     elif kind.__name__.endswith(("Layer", "Block")):
         seam.wrap(module, "__call__", _evaluated)
+    elif backend.traits.packs_weights:
+        _use_kernels(module, kind, backend)
+
+
+def _use_kernels(module: seam.Module, kind: type, backend: Backend) -> None:
+    """For the ops that a language model lacks, and the matmuls that are no linear layers."""
+    from mlx_vlm.models.gemma4.vision import VisionMLP, VisionPatchEmbedder
+    from mlx_vlm.models.qwen3_vl.vision import PatchEmbed
+
+    def call(forward: Callable[[mx.array], mx.array]) -> None:
+        seam.override(module, __call__=staticmethod(forward))
+
+    tanh_gelu = partial(backend.gelu, tanh=True)
+    if kind is nn.GELU:
+        seam.rebind(module, gelu=backend.gelu, gelu_approx=tanh_gelu)
+    elif kind is VisionMLP:
+        seam.rebind(module, nn=seam.namespace(nn, gelu_approx=tanh_gelu))
+    elif kind is nn.LayerNorm:
+        norm = module.weight, module.bias, module.eps
+        call(lambda x: backend.add_norm(x, mx.zeros_like(x), *norm))
+    elif kind is nn.Conv2d:
+        matrix, side = backend.matrix(module.weight.flatten(1)), module.weight.shape[1]
+        call(lambda x: matrix.apply(_patches(x, side), module.get("bias")))
+    elif kind is PatchEmbed:
+        matrix = backend.matrix(module.proj.weight.moveaxis(4, 1).flatten(1))
+        call(lambda x: matrix.apply(x, module.proj.bias))
+    elif kind is VisionPatchEmbedder:  # it multiplies the table by one-hot rows
+        x, y = module.position_embedding_table
+        seam.override(module, _position_embeddings=lambda _, at, __: x[at[..., 0]] + y[at[..., 1]])
 
 
 def _patches(x: mx.array, side: int) -> mx.array:
@@ -64,6 +92,20 @@ def _attention(
         return fused
     heads, last = q.reshape(1, -1, 1, q.shape[-1]), Layout(Tree.chain([0]))
     return backend.attention(heads, k, v, last, k.shape[2] - 1, scale, None, None).reshape(q.shape)
+
+
+def _gemma4_attention(
+    attention: Callable[..., mx.array], m: seam.Module, x: mx.array, at: mx.array, _mask: Any = None
+) -> mx.array:
+    """Its own code imports the attention op in its body, where no name can be rebound."""
+    from mlx_vlm.models.gemma4.vision import apply_multidimensional_rope as rope
+
+    parts = (m.q_proj, m.q_norm), (m.k_proj, m.k_norm), (m.v_proj, m._v_norm)
+    q, k, v = (norm(mx.unflatten(project(x), -1, (-1, m.head_dim))) for project, norm in parts)
+    q, k = rope(q, at, m.rope_base_frequency), rope(k, at, m.rope_base_frequency)
+    attended = attention(*(heads.swapaxes(1, 2) for heads in (q, k, v)), 1.0)
+    out: mx.array = m.o_proj(attended.swapaxes(1, 2).flatten(2))
+    return out
 
 
 def _evaluated(layer: Callable[..., mx.array], *args: Any, **kw: Any) -> mx.array:
