@@ -99,7 +99,7 @@ def main() -> None:
         command = [args.transformers, sys.argv[0], f"--height={args.height}", f"--dtype={dtype}"]
         theirs = float(subprocess.check_output(command).split()[-1])
         print(
-            f"transformers in {dtype}: {theirs:.2f} s. Quickset takes {cold / theirs:.2f} times that"
+            f"transformers in {dtype}: {theirs:.2f} s, which makes a ratio of {cold / theirs:.2f}"
         )
 
 

@@ -8,7 +8,7 @@ from pydantic_core import CoreSchema, ErrorDetails, from_json
 from starlette.requests import Request
 
 from .errors import ApiError
-from .limits import SMALL_BODY_BYTES, Totals, inner_texts
+from .limits import SMALL_BODY_BYTES, Totals, check_text_size, inner_texts
 from .threads import is_heavy, off_loop
 
 HIGH, LOW = r"\\u[dD][89abAB][0-9a-fA-F]{2}", r"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
@@ -75,6 +75,7 @@ def _read(body: bytearray, schema: type[Body]) -> Body:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise ApiError(400, "the body must be a JSON object")
+    check_text_size(len(body), fields)
     for text in inner_texts(fields) if is_large else ():
         totals.add(text.encode())
     try:

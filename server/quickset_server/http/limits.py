@@ -4,14 +4,15 @@ A JSON parser holds the GIL from start to end, so no thread hides its time from 
 That time, and the memory, go by the number of values far more than by bytes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from .errors import ApiError
 
-MAX_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES = 48 << 20
+MAX_TEXT_BYTES = 16 << 20  # of a body without its images
 # What is counted, the characters that stand for one each, and how many a body may have.
 TOTALS = (
     ("objects and arrays", b"{[", 100_000),
@@ -20,6 +21,7 @@ TOTALS = (
 )
 SMALL_BODY_BYTES = min(most for *_, most in TOTALS)  # within every total, whatever it holds
 HOLD_JSON = "arguments", "json", "json_schema", "guided_json"
+HOLD_IMAGES = "url", "image_url", "data"
 
 
 class Totals:
@@ -37,12 +39,19 @@ class Totals:
                 raise ApiError(413, f"the body holds more than {most:,} JSON {kind}")
 
 
-def inner_texts(fields: Any) -> Iterator[str]:
-    """The strings that hold JSON of their own, which is parsed later."""
+def check_text_size(nbytes: int, fields: Any) -> None:
+    """Only images may take a body beyond the limit for text, which costs far more per byte."""
+    excess = nbytes - MAX_TEXT_BYTES
+    if excess > 0 and excess > sum(map(len, inner_texts(fields, HOLD_IMAGES))):
+        raise ApiError(413, f"the body is larger than {MAX_TEXT_BYTES >> 20} MiB, images aside")
+
+
+def inner_texts(fields: Any, keys: Sequence[str] = HOLD_JSON) -> Iterator[str]:
+    """The strings under these keys. By default, those that hold JSON, which is parsed later."""
     containers = [fields]
     for value in containers:
         if isinstance(value, dict):
-            yield from (value[key] for key in HOLD_JSON if isinstance(value.get(key), str))
+            yield from (value[key] for key in keys if isinstance(value.get(key), str))
             value = value.values()
         containers += [inner for inner in value if type(inner) in (dict, list)]
 

@@ -11,7 +11,7 @@ from .errors import ApiError
 from .limits import MAX_BODY_BYTES, SMALL_BODY_BYTES
 
 MIN_BYTES_PER_S = 16 << 10
-MAX_ARRIVING_BYTES = 16 * MAX_BODY_BYTES  # of all bodies together
+MAX_ARRIVING_BYTES = 256 << 20  # of all bodies together
 LINGER_S = 10
 
 

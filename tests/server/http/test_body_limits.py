@@ -101,7 +101,7 @@ def test_half_a_surrogate_pair_is_a_replacement_character():
 def test_a_client_that_sends_all_before_it_reads_gets_its_refusal(server, path, status):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with pytest.raises(urllib.error.HTTPError) as refusal:
-        opener.open(server.url + path, b" " * (17 << 20))
+        opener.open(server.url + path, b" " * (49 << 20))
     assert refusal.value.code == status
     assert json.load(refusal.value)["error"]["message"]
 

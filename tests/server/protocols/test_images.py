@@ -11,8 +11,13 @@ from PIL import Image as Picture
 
 import seeing
 from quickset_engine import Image, Options
+from quickset_engine.models import Checkpoint
+from quickset_engine.models.vision import image_format
 from quickset_server.chat import images
+from quickset_server.chat.conversation import Chat, message
+from quickset_server.chat.probes.template import Template
 from quickset_server.config import Config
+from quickset_server.http import limits
 from seeing import noise, saved
 from servers import server_thread
 
@@ -71,13 +76,13 @@ def test_the_three_protocols_show_the_model_the_same(client):
     )
     source = {"type": "base64", "media_type": "image/png", "data": encoded(PNG)}
     blocks = [{"type": "image", "source": source}, {"type": "text", "text": "What?"}]
-    message = anthropic.Anthropic(base_url=client.url, api_key="unused").messages.create(
+    reply = anthropic.Anthropic(base_url=client.url, api_key="unused").messages.create(
         messages=[{"role": "user", "content": blocks}],
         max_tokens=16,
         model="any",
         extra_body={"temperature": 0},
     )
-    assert response.output_text == message.content[0].text == chat.choices[0].message.content
+    assert response.output_text == reply.content[0].text == chat.choices[0].message.content
     assert response.usage.input_tokens == chat.usage.prompt_tokens
 
     following = client.openai.responses.create(
@@ -139,6 +144,7 @@ def claiming(width, height):
     ],
     ids=range(10),
 )
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_a_bad_image_is_refused_by_name(client, tmp_path, given, cause):
     (file := tmp_path / "picture").write_bytes(PNG)
     bad = {"type": "image_url", "image_url": {"url": given.format(server=client.url, file=file)}}
@@ -186,3 +192,25 @@ def test_a_picture_is_read_as_a_viewer_shows_it():
     later = {"save_all": True, "append_images": [Picture.new("RGB", (8, 8), "blue")]}
     assert colour("RGB", "red", "GIF", **later) == [255, 0, 0]
     assert colour("RGB", "red", "MPO", **later) == pytest.approx([255, 0, 0], abs=2)
+
+
+def test_only_images_may_make_a_body_large(client, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_TEXT_BYTES", len(PNG))
+    assert client.post(messages=[turn(PNG, PNG)], max_tokens=1).status_code == 200
+    assert client.post(messages=[turn(PNG, "x" * len(PNG))]).status_code == 413
+
+
+def test_a_template_that_takes_only_parts_is_given_them(tmp_path):
+    """SmolVLM's, as first published, which also has no space before a leading image."""
+    source = (
+        "{% for m in messages %}{{ m.role }}:{{ '' if m.content[0].type == 'image' else ' ' }}"
+        "{% for part in m.content %}{{ '<image>' if part.type == 'image' else part.text }}"
+        "{% endfor %}|{% endfor %}"
+    )
+    checkpoint = Checkpoint(seeing.write_model(tmp_path, "idefics3"))
+    checkpoint.tokenizer._tokenizer.chat_template = source
+    template, vision = Template(checkpoint.tokenizer), image_format(checkpoint)
+    one, text = images.attached(url(PNG)), vision.text(Image(PNG))
+    chat = Chat(messages=[message("user", f"{one}\nA"), message("user", f"B: \n{one}")])
+    chat, attached = images.Images(vision, template).take(chat)
+    assert attached.place(template.probe(chat.messages)) == f"user:{text}A|user: B: {text}|"

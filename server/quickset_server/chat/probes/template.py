@@ -21,6 +21,10 @@ class Template:
         # mlx-lm's wrapper turns thinking on unasked, so it only renders templates of its own.
         self._tokenizer = tokenizer if tokenizer._chat_template else tokenizer._tokenizer
         self.source = str(tokenizer.chat_template or "")
+        # Some templates of models that see show a message only if it is a list of parts.
+        self._wants_parts = False
+        if QUESTION not in self.probe([USER]):
+            self._wants_parts = QUESTION in self.probe([_in_parts(USER)])
 
     def render(
         self, messages: Sequence[Json], tools: Sequence[Tool], opens_reply: bool, variables: Json
@@ -28,7 +32,7 @@ class Template:
         """It raises whatever the template raises."""
         return str(
             self._tokenizer.apply_chat_template(
-                list(messages),
+                [*map(_in_parts, messages)] if self._wants_parts else list(messages),
                 tools=[tool.for_template() for tool in tools] or None,
                 add_generation_prompt=opens_reply,
                 tokenize=False,
@@ -48,6 +52,11 @@ class Template:
             return self.render(messages, tools, opens_reply, variables)
         except Exception:
             return ""
+
+
+def _in_parts(turn: Json) -> Json:
+    text = turn["content"]
+    return turn | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else turn
 
 
 def shows(prompt: str, *texts: str) -> bool:
