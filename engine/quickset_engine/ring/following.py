@@ -71,8 +71,6 @@ class Rank:
                     fields["weights"].append(self._weights)
                 case "pass" if self.follower:
                     message = self.follower.run_pass(message)
-                case "beat":
-                    fields.setdefault("peaks", []).append(mx.get_peak_memory())
             with link.within(self.patience):
                 link.send(message)
             if fields["kind"] == "load":  # now, so that all ranks load at once
