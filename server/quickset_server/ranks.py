@@ -36,6 +36,9 @@ def _lead(leader: ring.Leader, config: Config) -> None:
 
     try:
         serving.serve(config, load, lambda: leader.link.fault)
+    except SystemExit:
+        leader.close("rank 0's engine has stopped")
+        raise
     except Exception as error:
         leader.close(one_line(error))
         if isinstance(error, ring.RingError):

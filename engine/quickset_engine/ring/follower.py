@@ -71,8 +71,10 @@ class Follower:
         self.stored.get(name, {}).clear()  # it may be yet to be copied
         self.stored.pop(name, None)
 
-    def _segment(self, cache: int, parents: list[int], is_prefill: bool) -> Segment:
-        tree = Tree((0,) * len(parents), tuple(parents))
+    def _segment(
+        self, cache: int, tokens: list[int], parents: list[int], is_prefill: bool
+    ) -> Segment:
+        tree = Tree(tuple(tokens), tuple(parents))
         return Segment(self.caches[cache], tree, outputs=0, is_prefill=is_prefill)
 
     def _store(self, name: int, tensors: Tensors) -> None:

@@ -19,6 +19,7 @@ from .stage import Stage
 log = logging.getLogger(__name__)
 
 PATIENCE = 1.5  # stall timeouts without a message: one slow trip, and the wait for a beat
+SLACK_S = 2.0
 
 
 def follow(link: Link, name: str, options: Options) -> None:
@@ -59,7 +60,7 @@ class Rank:
             with link.within(self.patience):
                 message = link.receive()
             fields = message.fields
-            self.patience = fields.get("stall_s") and PATIENCE * fields["stall_s"]
+            self.patience = fields.get("stall_s") and PATIENCE * fields["stall_s"] + SLACK_S
             match fields["kind"]:
                 case "stop" | "fault":
                     return message

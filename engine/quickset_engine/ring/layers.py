@@ -80,7 +80,7 @@ class Layers:
         self._require(index == len(self.runs), "its layers do not run once each, in order")
         x, *others = dict(tree_flatten([args, kw])).values()
         self._require(not index or x is self._previous, "it computes between its layers")
-        # A number for each row comes from its position, which every rank knows.
+        # A number for each row comes from its position or its token, which every rank knows.
         is_wide = any(isinstance(a, mx.array) and a.size > ROWS for a in others)
         views = [view for view in others if isinstance(view, LayerView)]
         self._require(

@@ -44,7 +44,8 @@ class RingModel(Stage):
         if not (self.leader and (current := self._current)):
             return
         segments = [
-            (cast(RingCache, s.cache).name, s.tree.parents, s.is_prefill) for s in current.segments
+            (cast(RingCache, s.cache).name, s.tree.tokens, s.tree.parents, s.is_prefill)
+            for s in current.segments
         ]
         fields = {"segments": segments, "taps": sorted(current.taps)}
         mx.eval(x)  # so that only the other ranks' time counts as theirs

@@ -12,6 +12,7 @@ from ..backends import Backend, load_backend, machine
 from ..cache.prefixes import PrefixStore
 from ..loaded import LoadedModel
 from ..models import Checkpoint, Model
+from ..models.vision import image_format
 from ..options import Options
 from ..request import ms_since
 from ..scheduling.fit import Fit, open_checkpoint
@@ -49,6 +50,8 @@ class SplitModel(LoadedModel):
         # A pass returns only after its trip, so none can be queued behind it.
         backend = replace(backend, traits=replace(backend.traits, queues_ahead=False))
         super().__init__(name, replace(options, disk_cache=0), backend)
+        if image_format(self.checkpoint):
+            log.warning("Images are off, because only hidden states of text go round the ring")
         for rank, (layers, plan) in enumerate(
             zip(self.memory.split, self.memory.ranks, strict=True)
         ):

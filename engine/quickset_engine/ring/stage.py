@@ -106,7 +106,10 @@ def _hollow(module: seam.Module, **methods: Callable[..., Any]) -> None:
 
 def _hollow_ends(module: seam.Module) -> None:
     """Rank 0 has the embedding and the head. Others need only enough to check their layers by."""
+    in_layers = {id(part) for layer in module.layers for part in layer.modules()}
     for name, part in module.named_modules():
+        if id(part) in in_layers:
+            continue
         if name.endswith(".embed_tokens") or isinstance(part, seam.EMBEDDINGS):
             row = part(mx.array([0]))
             _hollow(part, __call__=partial(_waves, row.size, row.dtype), as_linear=lambda x: x)
