@@ -138,6 +138,12 @@ class PrefixStore:
             self._windows = set(kept)
         self.tiers.touch([*blocks, *reversed(kept)])
 
+    def persist_short(self) -> None:
+        """Have the conversations written that were too short for it, before the model leaves."""
+        held = self.tiers.resident
+        self.tiers.persist(e for e in held if isinstance(e, Block) and e.end < MIN_DURABLE)
+        self.tiers.persist(e for e in held if isinstance(e, Snapshot) and e.length < MIN_DURABLE)
+
     def shrink(self, nbytes: int, spare: Sequence[Entry] = ()) -> None:
         """Evict the least recently used, down to so many bytes or to entries that are spared."""
         while self.tiers.resident and self.nbytes > nbytes:

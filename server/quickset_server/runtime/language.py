@@ -137,8 +137,10 @@ class LanguageModel(Resident[Job]):
             self._report()
         return has_written
 
-    def save(self) -> None:
+    def save(self, is_unloading: bool = False) -> None:
         if self.engine:
+            if is_unloading:
+                self.engine.scheduler.parking.store.persist_short()
             self.engine.save()
             self._report()
 

@@ -131,7 +131,7 @@ class Registry:
 
     def _unload(self, model: Model, reason: str) -> None:
         log.info("Unloading %s %s", model.name, reason)
-        model.save()
+        model.save(is_unloading=True)
         model.unload()
         model.state = "unloaded"
         self._loaded.remove(model)

@@ -119,6 +119,6 @@ class Resident(ABC, Generic[W]):
         """Write one file of the disk cache. False if none was due."""
         return False
 
-    def save(self) -> None:
-        """Keep what should outlast its weights."""
+    def save(self, is_unloading: bool = False) -> None:
+        """Keep what should outlast the server, or else its weights."""
         return

@@ -133,6 +133,8 @@ class Service:
     def _start(
         self, settings: Settings, choices: Sequence[tuple[Request, Transcript]]
     ) -> Generation:
+        if len(self._worker.models) > 1:
+            settings = replace(settings, note=f" model={self._model.name}{settings.note}")
         generation = Generation(self._model.name, settings, choices)
         self._worker.submit(generation.jobs)
         return generation

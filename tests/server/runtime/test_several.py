@@ -139,7 +139,8 @@ def test_the_least_recently_used_makes_room(serve):
 
 def test_conversations_resume_from_disk_and_memory_is_flat(serve):
     with serve(room_for=1, disk_cache=1 << 30) as server:
-        talks = {name: [{"role": "user", "content": name * 100}] for name in ("ant", "bee")}
+        openings = {"ant": "short" * 10, "bee": "long" * 75}
+        talks = {name: [{"role": "user", "content": text}] for name, text in openings.items()}
         prompts, active = dict.fromkeys(talks, 0), []
         for name in ["bee", "ant"] * 3:
             reply = ask(server, name, talks[name], max_tokens=1)
