@@ -141,7 +141,7 @@ class Server(uvicorn.Server):
         await closing
 
     def _drain(self, seconds: float) -> None:
-        self._worker.drain(seconds)
+        self._worker.drain(seconds, self._fault())
         self._closes_at = min(self._closes_at, time.monotonic() + seconds + LAST_WORDS_S)
 
     def _connections(self) -> list[Connection]:

@@ -49,6 +49,7 @@ class Worker:
         )
         self._preparing: set[asyncio.Task[object] | None] = set()  # the event loop's own
         self._stuck_at = self._drained_at = math.inf
+        self._drained_for: str | None = None
         self._stopped = threading.Event()
         self._is_saving = False
 
@@ -85,7 +86,7 @@ class Worker:
             return "the engine has stopped"
         if time.monotonic() > self._stuck_at:
             return f"the engine has been in one step for over {self._config.stall_s:g} s"
-        return "the server is shutting down" if self._drained_at < math.inf else None
+        return self._drained_for
 
     def check_room(self) -> None:
         """Refuse now what `submit` would, to spare the work of preparing a request."""
@@ -112,8 +113,9 @@ class Worker:
         self.unfinished.add(jobs)
         self._inbox.put(jobs)
 
-    def drain(self, seconds: float) -> None:
+    def drain(self, seconds: float, cause: str | None = None) -> None:
         """Take no more requests, and end with an error those that last longer than this."""
+        self._drained_for = cause or self._drained_for or "the server is shutting down"
         self._drained_at = min(self._drained_at, time.monotonic() + seconds)
 
     def stop(self) -> None:
