@@ -67,7 +67,7 @@ export class Chat {
         this.#fork();
         await write(0, this.fields);
       }
-      this.#revision++;
+      [this.#revision, this.#isStale] = [this.#revision + 1, false];
       this.#setTrouble(null);
       if (!isInterim) tabs.postMessage({ id: this.id, fields: this.fields, hasNewTurns: true });
     });
@@ -95,7 +95,7 @@ export class Chat {
   #fork() {
     const { id } = this;
     new Chat(id, this.fields);
-    [this.id, this.#revision, this.#isStale] = [newId(), 0, false];
+    [this.id, this.#revision] = [newId(), 0];
     chats.set(this.id, this);
     this.change({ title: `${this.name} (copy)` });
     notify("Another tab changed this chat meanwhile, so yours goes on as a copy. Both are kept.");

@@ -15,6 +15,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from ..http.bodies import Schema, read_body
+from ..http.errors import ApiError
 from ..http.threads import off_loop
 
 Node = dict[str, Any]  # {"tag", "attributes", "children"} or {"text", "at"}
@@ -27,7 +28,7 @@ LINK_END = re.compile(r"\s*\](?:\((?:[^()]|\([^()]*\))*\)|\[[^\[\]]*\])?")
 
 class Parser(MarkdownIt):
     def __init__(self) -> None:
-        super().__init__("gfm-like", {"html": False})
+        super().__init__("gfm-like", {"html": False, "maxNesting": 100})
         # Line breaks and indentation stay as they were typed, and escapes keep their source.
         self.disable(["newline", "text_join"])
         assert self.linkify
@@ -43,7 +44,10 @@ class Body(Schema):
 
 async def answer(request: Request) -> JSONResponse:
     body = await read_body(request, Body)
-    return await off_loop(lambda: JSONResponse(blocks(body.text)))
+    try:
+        return await off_loop(lambda: JSONResponse(blocks(body.text)))
+    except RecursionError:
+        raise ApiError(400, "text: its emphasis is nested too deeply", param="text") from None
 
 
 def blocks(source: str) -> list[Node]:

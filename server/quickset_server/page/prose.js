@@ -26,6 +26,7 @@ export class Prose {
     if (!text || (text === this.#wanted?.text && isWhole === this.#wanted.isWhole)) return;
     if (isWhole && !this.#wanted) this.#place(asWritten(text), 0, 0);
     this.#wanted = { text, isWhole };
+    this.element.ariaBusy = true;
     if (this.#isParsing) return;
     this.#isParsing = true;
     while (this.#shown !== this.#wanted) {
@@ -50,7 +51,6 @@ export class Prose {
       const sure = Math.max(0, this.#starts.length - OPEN_BLOCKS);
       const rest = sure && this.#starts[sure];
       this.#place(asWritten(text.slice(rest)), sure, rest);
-      this.element.ariaBusy = false;
       access.addEventListener("key", () => this.#parse(this.#wanted), { once: true });
     }
   }

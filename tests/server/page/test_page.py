@@ -1,6 +1,8 @@
 """A reply on the chat page: its text, its marks and its trees."""
 
+import itertools
 import json
+import re
 
 import pytest
 from playwright.sync_api import expect
@@ -119,6 +121,25 @@ def test_settings_fit_a_phone_on_its_side_and_reach_the_request(page, server):
     press(page, "New chat")
     expect(page.locator("#welcome")).to_be_visible()
     assert said(send(page)) == ["Be brief", "Hello"]
+
+
+def test_a_long_prompt_shows_its_progress(page, server):
+    passes = itertools.count()
+    released = hold(server)
+    server.script.before_pass = lambda: next(passes) == 0 or released.wait(60)
+    send(page, "p" * 330)
+    expect(page.locator(".progress")).to_contain_text(re.compile(r"prompt: \d+ of 3\d\d tokens"))
+    released.set()
+    expect(finished(page).locator(".progress")).to_be_hidden()
+
+
+def test_the_parser_needs_the_key_and_refuses_what_it_cannot_nest(server):
+    def parse(text, key="sesame"):
+        return server.http.post("/page/markdown", json={"text": text}, headers={"x-api-key": key})
+
+    assert parse("a", key="wrong").status_code == 401
+    assert "deep" in parse("- " * 30 + "deep").text
+    assert parse("*" * 2000 + "a" + "*" * 2000).status_code == 400
 
 
 def test_markdown_keeps_its_marks_and_can_be_copied_raw(page, server):
