@@ -3,6 +3,7 @@
 import { html } from "./dom.js";
 import { Prose } from "./prose.js";
 import { inspect } from "./round.js";
+import { stayAt } from "./scroll.js";
 import { shortName } from "./settings.js";
 import { rowThatGuessed } from "./tree.js";
 
@@ -31,7 +32,10 @@ export class Reply {
     const footer = html("footer", {}, html("div", {}, this.#speed, actions), this.#chart);
     const parts = [this.#progress, this.#fold, this.#answer.element, footer];
     this.element = html("article", { class: "reply" }, parts);
-    this.#fold.ontoggle = () => this.#render();
+    this.#fold.ontoggle = () => {
+      if (this.#fold.open && (this.#reply.answer || !this.#isBusy)) stayAt(this.#fold.firstChild);
+      this.#render();
+    };
     this.element.onclick = ({ target }) => {
       const number = target.dataset.round ?? (this.#chart.contains(target) && 1);
       if (!number || target.closest("a") || !getSelection().isCollapsed) return;
