@@ -42,9 +42,9 @@ export async function ask(chat, index, { text, images }, mustForget = false) {
     turns[index] = replaced;
     if (reply.error) notify(`${explain(reply.error, false)} The earlier reply is kept.`);
   }
+  await chat.save(index);
   chat.running = null;
   chat.announce("turns");
-  chat.save(index);
   loadModels(false);
 }
 

@@ -63,7 +63,8 @@ export class Chat {
     return this.#enqueue(async () => {
       if (!chats.has(this.id)) return;
       const write = (...what) => store.writeTurns(this.id, this.#revision, this.turns, ...what);
-      if (!(await (this.trouble ? write(0, this.fields) : write(first, {})))) {
+      const isWhole = this.trouble || !this.#revision; // the store lacks the earlier turns
+      if (!(await (isWhole ? write(0, this.fields) : write(first, {})))) {
         this.#fork();
         await write(0, this.fields);
       }

@@ -99,7 +99,6 @@ class View {
     const branch = new Chat(newId(), { settings: this.#chat.fields.settings, title });
     branch.turns = structuredClone(turns);
     ask(branch, turns.length, question);
-    branch.save(0);
     location.hash = branch.id;
   }
 

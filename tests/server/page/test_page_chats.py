@@ -155,6 +155,19 @@ def test_an_edit_replaces_the_last_turn_and_branches_from_an_earlier_one(page):
     expect(page.locator(".question")).to_have_text(["One", "Two", "Drei"])
 
 
+def test_a_reload_during_a_branchs_first_reply_keeps_all_its_turns(page, server):
+    chat(page, "One", "Two", "Three")
+    hold(server)
+    other = second_tab(page)
+    requested(page, lambda: press(page.locator(".reply").nth(1), "Retry"))
+    other.get_by_role("link", name="One (branch)").click()
+    expect(other.locator(".question")).to_have_text(["One", "Two"])
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.reload()
+    expect(page.locator(".question")).to_have_text(["One", "Two"])
+    expect(page.locator(".reply").last).to_contain_text("Unfinished")
+
+
 def test_a_chat_that_outgrows_the_context_has_a_way_on(page):
     a, b, c, d = (letter * 150 for letter in "abcd")
     chat(page, "x" * 1000)
