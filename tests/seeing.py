@@ -54,6 +54,12 @@ FAMILIES = {
         QWEN | {"text_config": QWEN3_5, "vision_config": QWEN_TOWER},
         QWEN_PROCESSOR,
     ),
+    "qwen3_5_moe": (
+        QWEN
+        | {"text_config": QWEN3_5 | tiny.EXPERTS | {"model_type": "qwen3_5_moe_text"}}
+        | {"vision_config": QWEN_TOWER},
+        QWEN_PROCESSOR,
+    ),
     "qwen3_vl": (
         QWEN
         | {"vision_config": QWEN_TOWER | {"deepstack_visual_indexes": [0, 1]}}
@@ -88,7 +94,7 @@ FAMILIES = {
 }
 
 
-def write_model(folder, family, bits=None, **changes):
+def write_model(folder, family, bits=None, dtype=mx.float32, **changes):
     config, processor = copy.deepcopy(FAMILIES[family])
     config |= {"model_type": family.partition("-")[0]} | changes
     module, own = (
@@ -100,7 +106,7 @@ def write_model(folder, family, bits=None, **changes):
     )
     model, rng = module.Model(parts), np.random.default_rng(0)
     weights = [
-        (name, mx.array(tiny.random_weight(name, value.shape, rng), mx.float32))
+        (name, mx.array(tiny.random_weight(name, value.shape, rng)).astype(dtype))
         for name, value in tree_flatten(model.parameters())
     ]
     model.load_weights(weights)

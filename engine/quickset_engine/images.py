@@ -3,9 +3,10 @@
 import hashlib
 import io
 import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,7 @@ KNOWN_SIZES = 4096
 Grid = tuple[int, int]  # rows and columns
 
 _sizes: dict[bytes, Grid] = {}  # by digest, so that a conversation's next turn decodes nothing
+_large = threading.Lock()  # a small file may take half a gigabyte to decode, so those take turns
 
 
 class Image:
@@ -33,6 +35,7 @@ class Image:
     def __init__(self, data: bytes, name: str = "the image") -> None:
         """It reads only the file's header."""
         self.data, self.name = data, name
+        self._size: Grid | None = None
         if len(data) > MAX_BYTES:
             raise self.refusal(f"is larger than {MAX_BYTES >> 20} MiB")
         self.digest = hashlib.sha256(data).digest()
@@ -43,11 +46,13 @@ class Image:
 
     def measure(self) -> Grid:
         """The height and width of `decode`'s result. So a damaged file is refused here."""
-        if not (size := _sizes.get(self.digest)):
+        if not (size := self._size or _sizes.get(self.digest)):
             if len(_sizes) >= KNOWN_SIZES:
                 _sizes.clear()
-            picture = self.decode()
+            with _large if self.pixels > KEPT_PIXELS else nullcontext():
+                picture = self.decode()
             size = _sizes[self.digest] = picture.height, picture.width
+        self._size = size
         return size
 
     def decode(self) -> "Picture":
@@ -112,6 +117,16 @@ class ImageFormat(ABC):
     @abstractmethod
     def placeholders(self, size: Grid) -> str:
         """One for each row that such an image becomes, with the tags between them."""
+
+    @abstractmethod
+    def tower_bytes(self, tokens: int) -> int:
+        """Its weights, and its buffers while it encodes a tile of so many tokens."""
+
+    def needed(self, images: Sequence[Image]) -> int:
+        """The bytes that the tower takes for these."""
+        sizes = {image.measure() for image in images}
+        tokens = [math.prod(grid) for size in sizes for grid in self.grids(size)]
+        return self.tower_bytes(max(tokens)) if tokens else 0
 
     def text(self, image: Image) -> str:
         """What stands for an image in a prompt."""

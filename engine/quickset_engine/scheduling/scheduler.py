@@ -35,6 +35,11 @@ class Scheduler:
         self._turn = 0
 
     @property
+    def kept(self) -> int:
+        """The bytes of parked sequences and of the tower."""
+        return self.parking.nbytes + (self._encoder.nbytes if self._encoder else 0)
+
+    @property
     def room(self) -> int:
         """The bytes that the sequences which have started leave for parked ones."""
         started = [seq for seq in self.running if seq.status is not Status.ADMITTED]
@@ -56,6 +61,10 @@ class Scheduler:
             self.running.append(seq := self.waiting.popleft())
             seq.timings.queue_ms = seq.timings.queue_ms or ms_since(seq.request.arrival)
             seq.status = Status.ADMITTED
+        self.shrink()
+
+    def shrink(self) -> None:
+        """Drop what is only kept for later, as far as the batch needs its room."""
         if self._encoder and self._encoder.nbytes and not self._for_tower(self.running):
             spare = self._memory.for_caches - self._needed(self.running)
             if spare < self._encoder.nbytes:

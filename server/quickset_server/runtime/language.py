@@ -38,6 +38,7 @@ class LanguageModel(Resident[Job]):
         self._queue = FairQueue(options.max_batch)
         self._jobs: dict[Seq, Job] = {}
         self._lengths: dict[Job, int] = {}  # that each job may grow to, until it ends
+        self._towers: dict[Job, int] = {}  # the bytes that each job needs for its images
         self._memory: Memory | None = None  # planned, and once loaded the engine's own
         self._next_save = 0.0
 
@@ -82,6 +83,7 @@ class LanguageModel(Resident[Job]):
     def add(self, request: Sequence[Job]) -> None:
         self._queue.add(request)
         self._lengths |= {job: self._longest(job) for job in request}
+        self._towers |= {job: self._for_tower(job) for job in request}
 
     def step(self) -> None:
         engine = self.engine
@@ -110,24 +112,26 @@ class LanguageModel(Resident[Job]):
     def reserved(self, request: Sequence[Job] = ()) -> int:
         """The scheduler can preempt all sequences but one, so the longest is what counts."""
         lengths = [*self._lengths.values(), *map(self._longest, request)]
-        return max(self._needed(max(lengths)), self._running) if lengths else 0
+        tower = max([*self._towers.values(), *map(self._for_tower, request)], default=0)
+        return max(self._needed(max(lengths)), self._running) + tower if lengths else 0
 
     @property
     def wanted(self) -> int:
         lengths = {job: len(job.request.prompt) for job in self._lengths}
         lengths |= {job: len(seq.tokens) for seq, job in self._jobs.items()}
         batch = list(lengths.items())[: self._server_options.max_batch]
-        return sum(self._needed(min(n + HEADROOM, self._lengths[job])) for job, n in batch)
+        caches = sum(self._needed(min(n + HEADROOM, self._lengths[job])) for job, n in batch)
+        return caches + max(self._towers.values(), default=0)
 
     @property
     def parked(self) -> int:
-        return self.engine.scheduler.parking.nbytes if self.engine else 0
+        return self.engine.scheduler.kept if self.engine else 0
 
     def allow(self, nbytes: int) -> int:
         if self.engine:
             scheduler, parked = self.engine.scheduler, self.parked
             self.engine.model.memory.for_caches = nbytes
-            scheduler.parking.shrink(scheduler.room)
+            scheduler.shrink()
             if self.parked != parked:
                 self._report()
         return self._running + self.parked
@@ -160,6 +164,9 @@ class LanguageModel(Resident[Job]):
     def _longest(self, job: Job) -> int:
         return len(job.request.prompt) + (job.request.max_tokens or self.info.context)
 
+    def _for_tower(self, job: Job) -> int:
+        return vision.needed(job.request.images) if (vision := self.info.vision) else 0
+
     def _start_jobs(self, engine: Engine) -> None:
         until = time.monotonic() + STARTING_S
         for job in self._queue.release():
@@ -185,7 +192,7 @@ class LanguageModel(Resident[Job]):
 
     def _finish(self, job: Job) -> None:
         self._queue.finish(job)
-        del self._lengths[job]
+        del self._lengths[job], self._towers[job]
 
     def _deliver(self, job: Job, update: Update) -> None:
         with self._unfinished.holds(job, ends=bool(update.finish_reason)) as is_open:

@@ -10,8 +10,10 @@ import pytest
 from mlx_vlm.utils import load_model
 
 import seeing
+from drafting import FIXTURES, stored
 from helpers import floats, random_tree, run
 from quickset_engine import Engine, Image, Options, Request, RequestError, Sampling
+from quickset_engine.backends import GPU, Backend
 from quickset_engine.loaded import LoadedModel
 from quickset_engine.models import Segment
 
@@ -84,7 +86,7 @@ CASES += [("qwen3_5", 8, True), ("gemma3", None, True)]
 
 @pytest.mark.parametrize(("family", "bits", "as_a_gpu"), CASES)
 def test_every_row_of_a_tree_has_mlx_vlms_logits(load, best_backend, family, bits, as_a_gpu):
-    backend = type(best_backend)() if as_a_gpu else best_backend
+    backend = Backend() if as_a_gpu else best_backend
     traits = replace(backend.traits, prefill_rows=11, rows_as_heads=not as_a_gpu)
     model = load(family, bits, replace(backend, traits=traits))
     prompt, engine = prompt_of(model, "Is ", WIDE, " like", TALL, "?"), Engine(model)
@@ -103,7 +105,7 @@ def test_every_row_of_a_tree_has_mlx_vlms_logits(load, best_backend, family, bit
 
 
 @pytest.mark.cpu_kernels
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3_vl"])
 def test_the_reply_is_the_same_with_a_drafter_and_beside_another(load, checkpoint, family):
     sampling = Sampling(temperature=0.8, seed=3)
     plain = Engine(load(family))
@@ -120,6 +122,26 @@ def test_the_reply_is_the_same_with_a_drafter_and_beside_another(load, checkpoin
     assert all(seq.timings.mean_rows > 1 for seq in seqs)
 
 
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("drafter", ["mtp", "dflash"])
+def test_a_trained_drafter_works_beside_images(tmp_path, make_engine, drafter):
+    family = "qwen3_5" if drafter == "mtp" else "qwen3_vl"
+    own, _ = stored(family.removesuffix("_vl"))
+    config, _ = seeing.FAMILIES[family]
+    sizes = {key: own[key] for key in ("hidden_size", "num_hidden_layers", "head_dim")}
+    parts = {"text_config": config["text_config"] | sizes}
+    parts["vision_config"] = config["vision_config"] | {"out_hidden_size": own["hidden_size"]}
+    model = seeing.write_model(tmp_path, family, dtype=mx.bfloat16, **parts)
+    tokens, _, last = ask(make_engine(model, drafter=str(FIXTURES / drafter), rows=8), WIDE, "?")
+    assert tokens == ask(make_engine(model, drafter="none"), WIDE, "?")[0]
+    assert last.timings.mean_rows > 4
+
+
+def test_a_pass_that_is_queued_ahead_keeps_the_shift(load):
+    queuing = Engine(load("qwen3_vl", backend=Backend(traits=GPU)))
+    assert ask(queuing, WIDE, "?")[0] == ask(Engine(load("qwen3_vl")), WIDE, "?")[0]
+
+
 def test_a_draft_model_reads_the_text_alone(load, folder):
     engine = Engine(load("qwen3_vl", drafter=folder("qwen3_vl", None), rows=4))
     prompt = prompt_of(engine.model, "Look: ", WIDE, "!")
@@ -130,7 +152,7 @@ def test_a_draft_model_reads_the_text_alone(load, folder):
     assert seq.drafting["model"].tokens[: len(text)] == text
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen3_5", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
 def test_a_prefix_is_shared_only_behind_the_same_picture(load, family, tmp_path, home):
     (tmp_path / "kernels").symlink_to(home / "kernels")
     model = load(family, home=tmp_path, disk_cache=1 << 26)

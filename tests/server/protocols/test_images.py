@@ -3,6 +3,7 @@
 import base64
 import struct
 import zlib
+from dataclasses import replace
 
 import anthropic
 import numpy as np
@@ -10,9 +11,11 @@ import pytest
 from PIL import Image as Picture
 
 import seeing
+import tiny
 from quickset_engine import Image, Options
 from quickset_engine.models import Checkpoint
 from quickset_engine.models.vision import image_format
+from quickset_engine.outline import plan_memory
 from quickset_server.chat import images
 from quickset_server.chat.conversation import Chat, message
 from quickset_server.chat.probes.template import Template
@@ -214,3 +217,22 @@ def test_a_template_that_takes_only_parts_is_given_them(tmp_path):
     chat = Chat(messages=[message("user", f"{one}\nA"), message("user", f"B: \n{one}")])
     chat, attached = images.Images(vision, template).take(chat)
     assert attached.place(template.probe(chat.messages)) == f"user:{text}A|user: B: {text}|"
+
+
+def test_another_model_makes_room_for_the_tower(tmp_path, home):
+    blind = tiny.write_model(tmp_path / "blind", intermediate_size=4096)
+    (folder := tmp_path / "sees").mkdir()
+    sees = seeing.write_model(folder, "qwen3_vl")
+    options = Options(home=home, drafter="none", context=256, disk_cache=0)
+    tower = image_format(Checkpoint(sees)).needed([Image(PNG)])
+    limit = plan_memory(sees, options).peak(256) + tower + plan_memory(blind, options).weights // 2
+    config = Config(model=blind, engine=replace(options, memory=limit * 32 // 31), offer=[sees])
+    with server_thread(config, scripted=False) as client:
+
+        def cards():
+            return [(card.input_modalities, card.loaded) for card in client.openai.models.list()]
+
+        assert cards() == [(["text"], True), (["text", "image"], False)]
+        assert images.UNSEEN_ATTACHMENT in prompt(client, turn(PNG))
+        assert client.post(model="sees", messages=[turn(PNG)], max_tokens=2).status_code == 200
+        assert cards() == [(["text"], False), (["text", "image"], True)]

@@ -11,13 +11,10 @@ import mlx.core as mx
 from ...backends import Backend
 from ...images import Image, Tile
 from .. import metadata, seam
-from .family import Family
+from .family import PROMPTS, RECENT_BYTES, Family
 from .tower import load_tower
 
 log = logging.getLogger(__name__)
-
-RECENT_BYTES = 32 << 20  # of embeddings, for an image that comes again behind another text
-PROMPTS = 2  # that take turns at prefill
 
 
 class Encoder:
@@ -38,18 +35,14 @@ class Encoder:
         """The most bytes that it takes while it encodes these, one at a time."""
         if not tiles:
             return 0
-        tower, traits = self.family.config["vision_config"], self._backend.traits
-        tokens = max(math.prod(tile.grid) for tile in tiles)
-        patches = tokens * self.family.patches_per_token
-        width = metadata.number(tower, "hidden_size") or 1152
-        inner = metadata.number(tower, "intermediate_size") or 4 * width
-        values = patches * (14 * width + 3 * inner)
+        family, traits = self.family, self._backend.traits
+        tokens, scores = max(math.prod(tile.grid) for tile in tiles), 0
         if not (traits.fused_attention or traits.fused_dims):
-            heads = metadata.number(tower, "num_attention_heads", "num_heads") or 16
-            values += 2 * heads * patches**2
-        depth = 1 + len(tower.get("deepstack_visual_indexes") or ())
-        values += (PROMPTS + 1) * depth * tokens * self.family.checkpoint.text_config["hidden_size"]
-        return self.family.weight_bytes + RECENT_BYTES + 4 * int(values)
+            heads = metadata.number(
+                family.config["vision_config"], "num_attention_heads", "num_heads"
+            )
+            scores = (heads or 16) * (tokens * family.patches_per_token) ** 2
+        return family.tower_bytes(tokens) + 8 * scores
 
     def rows(self, tile: Tile) -> list[mx.array]:
         key = tile.image.digest, tile.index

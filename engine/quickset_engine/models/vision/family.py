@@ -11,6 +11,7 @@ import mlx.core as mx
 from safetensors import safe_open
 
 from ...images import ImageFormat
+from .. import metadata
 from ..checkpoint import Checkpoint
 from ..interface import TwoWay
 from ..locating import WEIGHTS
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 TOWERS = {"vision_tower", "vision_model", "visual"}  # in the names of weights
 TOWERS |= {"connector", "multi_modal_projector", "embed_vision"}
+RECENT_BYTES = 32 << 20  # of embeddings, for an image that comes again behind another text
+PROMPTS = 2  # that take turns at prefill
 
 
 class Family(ImageFormat):
@@ -63,6 +66,15 @@ class Family(ImageFormat):
                 stated = json.loads((self.checkpoint.folder / name).read_bytes())
                 settings |= stated.get("image_processor") or stated
         return {key: value for key, value in settings.items() if value is not None}
+
+    def tower_bytes(self, tokens: int) -> int:
+        tower = self.config["vision_config"]
+        width = metadata.number(tower, "hidden_size") or 1152
+        inner = metadata.number(tower, "intermediate_size") or 4 * width
+        layer = tokens * self.patches_per_token * (14 * width + 3 * inner)
+        depth = 1 + len(tower.get("deepstack_visual_indexes") or ())
+        rows = depth * tokens * metadata.number(self.checkpoint.text_config, "hidden_size")
+        return self.weight_bytes + RECENT_BYTES + 4 * (layer + (PROMPTS + 1) * rows)
 
     def spelled(self, key: str) -> str:
         """The token that the config has under this key."""
