@@ -27,7 +27,7 @@ def converse(server: Server, names: list[str], switches: int) -> None:
     talks = {name: [{"role": "system", "content": f"You are {name}. {OPENING}"}] for name in names}
     earlier = dict.fromkeys(names, 0)  # the length of each one's last prompt
     failed, resumed, later_turns = 0, 0, 0
-    resident, active = [], []
+    active, other = [], []
     for turn in range(switches):
         name = names[turn % 2]
         talks[name].append({"role": "user", "content": f"How many jars are on shelf {turn // 2}?"})
@@ -41,14 +41,14 @@ def converse(server: Server, names: list[str], switches: int) -> None:
         later_turns += bool(earlier[name])
         resumed += 0 < earlier[name] <= cached
         earlier[name] = reply["usage"]["prompt_tokens"]
-        resident.append(server.megabytes())
         active.append(server.metric('memory_bytes{kind="mlx_active"}') / 1e6)
+        other.append(server.megabytes() - active[-1])
 
     log = server.log.read_text()
     print(f"{switches} requests, {failed} failed, {log.count('Unloading')} unloads")
     print(f"{resumed} of {later_turns} later turns found all of their last prompt in the cache")
     print(f"The conversations ended at {' and '.join(map(str, earlier.values()))} tokens")
-    for what, sizes in ("Resident memory", resident), ("MLX's active memory", active):
+    for what, sizes in ("MLX's active memory", active), ("Other resident memory", other):
         tens = [statistics.mean(sizes[start : start + 10]) for start in range(0, len(sizes), 10)]
         print(f"{what}, the mean of each ten switches: {', '.join(f'{s:.0f}' for s in tens)} MB")
     peak = server.metric('memory_bytes{kind="mlx_peak"}')

@@ -83,6 +83,8 @@ def memory_in_use() -> dict[str, int]:
 
 def free_memory() -> None:
     """Give the system back what nothing refers to any more."""
+    # Each layer that was ever built drew its first weights from this key, lazily: a growing graph.
+    mx.eval(*mx.random.state)  # type: ignore[misc]
     gc.collect()
     mx.clear_cache()
     with suppress(AttributeError):  # only glibc has it, and only glibc needs it

@@ -1,6 +1,7 @@
 """Several models on one server: their names, their turns at the memory, and their failures."""
 
 import asyncio
+import io
 import json
 import shutil
 import threading
@@ -10,10 +11,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import mlx.core as mx
 import pytest
 
 import tiny
 from quickset_engine import LoadError, Options
+from quickset_engine.backends import machine
 from quickset_engine.models import locating
 from quickset_engine.models.encoders import EncoderCheckpoint
 from quickset_engine.outline import plan_memory
@@ -278,3 +281,10 @@ def test_an_encoder_that_does_not_fit_beside_a_reply_waits_for_its_end(serve, mo
             time.sleep(0.1)
             assert loaded(server) == {"ant"}
         assert len(batch.result()) == 1
+
+
+def test_a_model_that_was_built_leaves_no_graph_behind(shelf):
+    plan_memory(str(shelf / "maker" / "bee"), Options())
+    machine.free_memory()
+    mx.export_to_dot(graph := io.StringIO(), *mx.random.state)
+    assert "->" not in graph.getvalue()
