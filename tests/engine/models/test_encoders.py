@@ -10,6 +10,7 @@ import pytest
 
 from quickset_engine import LoadError, Options, RequestError
 from quickset_engine.models.encoders import Encoder, EncoderCheckpoint, bert, kind_of
+from quickset_engine.models.encoders.texts import QUESTION
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "encoders"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
@@ -124,3 +125,14 @@ def test_a_form_that_would_run_wrongly_is_refused(best_backend, tmp_path):
     folder = edited("bert", tmp_path, "config.json", position_embedding_type="alibi")
     with pytest.raises(LoadError, match="alibi positions is not supported"):
         Encoder(folder, Options(), best_backend)
+
+
+def test_a_causal_reranker_with_a_question_of_its_own_is_refused(tmp_path):
+    folder = edited("qwen3-reranker", tmp_path, "tokenizer_config.json", chat_template="Relevant?")
+    (tmp_path / "modules.json").write_text('[{"type": "LogitScore", "path": "1"}]')
+    (tmp_path / "1").mkdir()
+    (tmp_path / "1" / "config.json").write_text('{"true_token_id": 5, "false_token_id": 6}')
+    with pytest.raises(LoadError, match="in other words"):
+        EncoderCheckpoint(folder)
+    edited("qwen3-reranker", tmp_path, "tokenizer_config.json", chat_template=QUESTION)
+    assert EncoderCheckpoint(folder).answers == [5, 6]

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 from ...errors import LoadError, RequestError
 from ..checkpoint import Checkpoint
 from .recipe import BERTS, ROBERTAS, Recipe, kind_of
-from .texts import CASE, DOCUMENT, INSTRUCTION, Frame, Text, share, tokenize
+from .texts import CASE, DOCUMENT, INSTRUCTION, JUDGE, Frame, Text, share, tokenize
 
 MAX_CAUSAL_TOKENS = 8192  # the keys and values of so many are counted as part of the model
 MAX_PAIRED_TOKENS = 10_000_000  # of one request, in which each document repeats the query
@@ -31,6 +31,8 @@ class EncoderCheckpoint:
             self._tokenizer: Tokenizer = stock.backend_tokenizer
             self._tokenizer.no_padding()
             self._tokenizer.no_truncation()
+            if self.recipe.answers and JUDGE not in str(stock.chat_template):
+                raise LoadError(f"{name} asks its question in other words than Qwen3-Reranker")
             if self._asks:
                 self._frame = Frame.of_question(self._tokenizer)
                 self._tokenizer.encode_special_tokens = True  # or a document could give the answer

@@ -37,6 +37,9 @@ class Encoder:
     ) -> None:
         self.checkpoint = checkpoint = EncoderCheckpoint(model) if isinstance(model, str) else model
         self.backend = backend = backend or load_backend(options.kernels, options.home)
+        # Batches come in all sizes, and MLX would keep freed buffers of each until memory is full.
+        most = backend.traits.buffer_cache
+        mx.set_cache_limit(min(most, mx.set_cache_limit(most)))
         files, recipe = checkpoint.files, checkpoint.recipe
         with files.reading("weights"), progress.loading(files.name, files.weight_bytes):
             self._network = (Qwen3 if checkpoint.is_causal else Bert)(checkpoint, backend)

@@ -11,10 +11,10 @@ from tokenizers import Tokenizer
 CHARACTERS_PER_TOKEN = 16  # far more than most text has
 
 # Qwen3's rerankers are chat models that answer this question.
+JUDGE = "Judge whether the Document meets the requirements based on the Query and the Instruct"
 QUESTION = (
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and"
-    ' the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
-    "<|im_start|>user\n"
+    f'<|im_start|>system\n{JUDGE} provided. Note that the answer can only be "yes" or "no".'
+    "<|im_end|>\n<|im_start|>user\n"
 )
 CASE = "<Instruct>: {instruction}\n<Query>: {query}\n"
 DOCUMENT = "<Document>:"
