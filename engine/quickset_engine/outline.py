@@ -32,6 +32,13 @@ def outline(checkpoint: Checkpoint, options: Options) -> ModelInfo:
     )
 
 
+def refuse_before_download(name: str, options: Options) -> None:
+    """Raise `LoadError` if its config alone shows that it cannot be served."""
+    checkpoint = open_checkpoint(name, options, config_only=True)
+    if not checkpoint.weight_bytes:
+        Fit(checkpoint, options, planned_traits()).alone.require_room()
+
+
 def plan_memory(name: str, options: Options) -> Memory:
     """What a load would take, with its drafter. Raises `LoadError` if it could not succeed."""
     fit = Fit(open_checkpoint(name, options), options, planned_traits())

@@ -83,7 +83,8 @@ def _card(http: httpx.Client, name: str | None) -> Json:
             raise StartError(f"the server at {http.base_url} says: {problem(reply)}")
         return dict(reply.json())
 
-    card: Json = checked(http.get("/v1/models"))["data"][0]
+    cards: list[Json] = checked(http.get("/v1/models"))["data"]
+    card = next(filter(_writes, cards), cards[0])
     if name:
         default, name = card["id"], catalog.repository(name).rstrip("/")
         card = checked(http.get(f"/v1/models/{quote(name, safe='')}"))
@@ -92,6 +93,8 @@ def _card(http: httpx.Client, name: str | None) -> Json:
                 f"the server at {http.base_url} does not offer {name}. Restart it with --offer,"
                 " or start another with --port"
             )
+    if not _writes(card):
+        raise StartError(f"{card['id']} is an encoder, and writes no text")
     if card.get("loaded", True):
         return card
     print(f"Loading {card['id']}", file=sys.stderr)
@@ -99,6 +102,10 @@ def _card(http: httpx.Client, name: str | None) -> Json:
         http.post("/v1/completions", json={"model": card["id"], "prompt": "A", "max_tokens": 1})
     )
     return checked(http.get(f"/v1/models/{quote(card['id'], safe='')}"))
+
+
+def _writes(card: Json) -> bool:
+    return bool(card.get("kind", "language") == "language")
 
 
 @contextmanager

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from quickset_engine import LoadError
+from quickset_engine import LoadError, Options
 from quickset_engine.models import catalog, encoders, library, metadata
 from quickset_engine.models.locating import locate
+from quickset_engine.outline import refuse_before_download
 
 from ..config import Config
 
@@ -39,7 +40,9 @@ def kind_of(folder: Path) -> Kind | None:
     return encoders.kind_of(folder) or ("language" if library.is_language_model(folder) else None)
 
 
-def as_encoder(name: str) -> Offer | None:
+def as_encoder(name: str, options: Options) -> Offer | None:
+    if not encoders.kind_of(locate(name, config_only=True)[1]):  # its other files may yet say so
+        refuse_before_download(name, options)
     source, folder = locate(name)
     kind = kind_of(folder)
     return Offer(source, source, folder, kind) if kind and kind != "language" else None

@@ -154,7 +154,7 @@ class Worker:
 
     def _load_default(self, load: Load) -> LanguageModel | EncoderModel:
         name, options = self._config.model, self._config.engine
-        if load is None and (offer := as_encoder(name)):
+        if load is None and (offer := as_encoder(name, options)):
             model = EncoderModel(offer, options, self.unfinished)
             model.plan()
             model.load()

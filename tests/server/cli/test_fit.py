@@ -10,6 +10,8 @@ from typer.testing import CliRunner
 from quickset_engine import Engine, LoadError, Options
 from quickset_engine.models import catalog, locating
 from quickset_server.cli import app
+from quickset_server.config import Config
+from quickset_server.runtime.worker import Worker
 
 PAIR = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "qwen_pair.py"))
 FOUR_BITS = {"quantization": {"bits": 4, "group_size": 64}}
@@ -68,6 +70,8 @@ def test_what_cannot_fit_is_refused_before_its_download(folders, home, monkeypat
     monkeypatch.setattr(locating, "_fetch", lambda *_: pytest.fail("it began to download"))
     with pytest.raises(LoadError, match=r"the weights take 15\.\d GB"):
         Engine("some/model", Options(home=home, memory=10**10))
+    with pytest.raises(LoadError, match="the weights take"):
+        Worker(None, Config(model="some/model", engine=Options(home=home, memory=10**10)))
     assert not fit(folders["large"], "10GB", "--drafter", "none")["fits"]
 
 
