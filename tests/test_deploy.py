@@ -157,7 +157,7 @@ def test_nginx_keeps_a_conversation_on_one_replica_while_that_is_well(proxy):
     first = [replica_for(session) for session in sessions]
     assert set(first) == {0, 1}
     assert [replica_for(session) for session in sessions] == first
-    proxy.replicas[0].worker.drain()
+    proxy.replicas[0].worker.drain(0)
     assert replica_for(sessions[first.index(0)]) == 1
 
 
