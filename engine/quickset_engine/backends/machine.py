@@ -6,6 +6,7 @@ import hashlib
 import os
 import platform
 from contextlib import suppress
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -34,6 +35,7 @@ def versions() -> str:
     return ", ".join(f"{name} {version(name)}" for name in ("quickset", "mlx", "mlx-lm"))
 
 
+@cache  # a model that is loaded again runs the code that was imported, whatever is on disk by then
 def arithmetic() -> str:
     """A digest of the sources that compute a pass. They change more often than the version does."""
     here = Path(__file__).parent
