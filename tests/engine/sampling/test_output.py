@@ -1,5 +1,7 @@
 """The end of a reply, where it falls inside an accepted run."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models
@@ -21,8 +23,9 @@ def finish(scripted, pieces, **fields):
     engine, script = scripted
     script.write(*pieces)
     seq, updates = engine.submit(Request([1, 2, 3], **fields)), []
-    while not seq.finish_reason:
-        updates += [update for _, update in engine.step()]
+    with mock.patch.object(engine.scheduler.parking, "park"):  # which would take its cache
+        while not seq.finish_reason:
+            updates += [update for _, update in engine.step()]
     seq.flush()
     assert seq.cache.length == len(seq.tokens) - 1, "the cache must end where the reply does"
     assert sum(len(update.tokens) for update in updates) == len(seq.reply)
