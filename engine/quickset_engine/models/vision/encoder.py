@@ -63,7 +63,7 @@ class Encoder:
     def _encode(self, tile: Tile) -> list[mx.array]:
         if not self._tower:
             log.info("Loading the vision tower of %s", self.family.checkpoint.name)
-            self._tower = load_tower(self.family.checkpoint, self._backend)
+            self._tower = load_tower(self.family, self._backend)
         model, dtype = self._tower
         rows = self.family.encode(model, self._input(tile.image, tile.index), dtype)
         assert len(rows[0]) == tile.end - tile.start

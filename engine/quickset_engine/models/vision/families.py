@@ -1,6 +1,7 @@
 """The families that can see. `model` is mlx-vlm's, without its language model."""
 
 import math
+import re
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -115,6 +116,10 @@ class Gemma3(Family):
         from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 
         return Gemma3ImageProcessorPil.from_dict(self.settings | {"do_pan_and_scan": False})
+
+    def renamed(self, name: str) -> str:
+        """Transformers 5 saves it with one level fewer."""
+        return re.sub(r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name)
 
     def grids(self, size: Grid) -> list[Grid]:
         return [(self._side, self._side)]

@@ -26,6 +26,10 @@ RECENT_BYTES = 32 << 20  # of embeddings, for an image that comes again behind a
 PROMPTS = 2  # that take turns at prefill
 
 
+def is_of_tower(name: str) -> bool:
+    return not TOWERS.isdisjoint(name.split("."))
+
+
 class Family(ImageFormat):
     token_key = "image_token_id"  # in the config
     # The kinds of layer in which a tile's rows also see the later ones.
@@ -51,7 +55,7 @@ class Family(ImageFormat):
         total = 0
         for path in self.checkpoint.folder.glob(WEIGHTS):
             with safe_open(path, "numpy") as file:
-                for name in filter(lambda name: TOWERS & set(name.split(".")), file.keys()):
+                for name in filter(is_of_tower, file.keys()):
                     weight = file.get_slice(name)
                     itemsize = 4 if weight.get_dtype().endswith("32") else 2
                     total += itemsize * math.prod(weight.get_shape())
@@ -75,6 +79,10 @@ class Family(ImageFormat):
         depth = 1 + len(tower.get("deepstack_visual_indexes") or ())
         rows = depth * tokens * metadata.number(self.checkpoint.text_config, "hidden_size")
         return self.weight_bytes + RECENT_BYTES + 4 * (layer + (PROMPTS + 1) * rows)
+
+    def renamed(self, name: str) -> str:
+        """A stored weight's name, as mlx-vlm expects to find it."""
+        return name
 
     def spelled(self, key: str) -> str:
         """The token that the config has under this key."""

@@ -1,4 +1,4 @@
-"""Loads mlx-vlm's model without its language model, and puts the back end's ops in it."""
+"""Puts the back end's ops into mlx-vlm's vision towers."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,20 +10,15 @@ import mlx.nn as nn
 from ...backends import Backend, Layout
 from ...tree import Tree
 from .. import seam
-from ..checkpoint import Checkpoint, plain_path
 from ..passes import attend
+from .family import Family
+from .weights import lazy_tower
 
-UNUSED = "language_model", "audio_tower", "embed_audio"
 
-
-def load_tower(checkpoint: Checkpoint, backend: Backend) -> tuple[seam.Module, mx.Dtype]:
+def load_tower(family: Family, backend: Backend) -> tuple[seam.Module, mx.Dtype]:
     """And the type of its activations."""
-    from mlx_vlm.utils import load_model
-
-    with checkpoint.reading("vision tower"), plain_path(checkpoint.folder) as folder:
-        model = load_model(folder, lazy=True)
-        for name in UNUSED:
-            model.pop(name, None)
+    with family.checkpoint.reading("vision tower"):
+        model = lazy_tower(family)
         norms = (module for name, module in model.named_modules() if "norm" in name)
         dtype = next(norm.weight.dtype for norm in norms if "weight" in norm)
         seam.install_ops(model, backend, attend)
@@ -51,7 +46,6 @@ def _adapt(module: seam.Module, backend: Backend) -> None:
 def _use_kernels(module: seam.Module, kind: type, backend: Backend) -> None:
     """For the ops that a language model lacks, and the matmuls that are no linear layers."""
     from mlx_vlm.models.gemma4.vision import VisionMLP, VisionPatchEmbedder
-    from mlx_vlm.models.qwen3_vl.vision import PatchEmbed
 
     def call(forward: Callable[[mx.array], mx.array]) -> None:
         seam.override(module, __call__=staticmethod(forward))
@@ -67,7 +61,7 @@ def _use_kernels(module: seam.Module, kind: type, backend: Backend) -> None:
     elif kind is nn.Conv2d:
         matrix, side = backend.matrix(module.weight.flatten(1)), module.weight.shape[1]
         call(lambda x: matrix.apply(_patches(x, side), module.get("bias")))
-    elif kind is PatchEmbed:
+    elif kind.__name__ == "PatchEmbed":  # Qwen's, of which there are several copies
         matrix = backend.matrix(module.proj.weight.moveaxis(4, 1).flatten(1))
         call(lambda x: matrix.apply(x, module.proj.bias))
     elif kind is VisionPatchEmbedder:  # it multiplies the table by one-hot rows
