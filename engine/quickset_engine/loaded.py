@@ -46,13 +46,11 @@ class LoadedModel:
         if options.wire:
             machine.wire_memory(fit.alone.limit)
 
-        before = _active_memory()
         self.target = target = self._load_target()
         if target.no_trees:
             log.warning("Serving %s by plain decoding, because %s", name, target.no_trees)
-        drafter, self.drafters = self._load_drafters(
-            [fit.plain] if target.no_trees else fit.choices()
-        )
+        choices = [fit.plain] if target.no_trees else fit.choices()
+        self._choice, self.drafters = self._load_drafters(choices, fit.plain)
         if options.kv_bits:
             if not isinstance(target, TreeModel):
                 raise LoadError(f"--kv-bits cannot go with {name}, because {target.no_trees}")
@@ -60,10 +58,8 @@ class LoadedModel:
             self.time_pass(2)  # so that the kernels meet such slots before any request does
         backend.trials.close()
         holders: list[Model | Drafter] = [target, *self.drafters]
-        weights, footprints = (
-            max(0, _active_memory() - before),
-            [h.footprint for h in holders],
-        )
+        # The weights go by their headers, since MLX's count also moves as other models are freed.
+        weights, footprints = self._choice.memory.weights, [h.footprint for h in holders]
         self.memory = memory = self._plan_memory(fit, weights, footprints)
         memory.require_room()
         if memory.capacity < memory.context:
@@ -74,7 +70,7 @@ class LoadedModel:
         self.row_counts = range(1, MAX_ROWS + 1)
         self.info = ModelInfo(
             checkpoint.name,
-            drafter,
+            self._choice.drafter,
             memory.context,
             memory.capacity,
             checkpoint.vocab,
@@ -106,7 +102,7 @@ class LoadedModel:
             drafter = files_stamp(Checkpoint(info.drafter).folder) if names else None
             facts = self._stamp, self.checkpoint.bits, options.kv_bits, self.target.no_trees
             kernels = info.kernels, sorted(info.fallbacks), machine.arithmetic(), machine.versions()
-            key = setup_key([*facts, *kernels, names, drafter, self._drafter_bits])
+            key = setup_key([*facts, *kernels, names, drafter, self._choice.bits])
             disk = Disk(root_under(options.home), key, info.name, options.disk_cache)
         return PrefixStore(not self._rewinds, disk)
 
@@ -129,17 +125,19 @@ class LoadedModel:
     def _plan_memory(self, fit: Fit, weights: int, footprints: Sequence[Footprint]) -> Memory:
         return Memory(self.options, self.backend.traits, fit.shape, weights, footprints)
 
-    def _load_drafters(self, choices: Iterable[Choice]) -> tuple[str, list[Drafter]]:
-        for name, bits, memory in choices:
+    def _load_drafters(
+        self, choices: Iterable[Choice], plain: Choice
+    ) -> tuple[Choice, list[Drafter]]:
+        for choice in choices:
+            name, bits, memory = choice
             try:
                 memory.require_room()
-                self._drafter_bits = bits
-                return name, load_drafters(name, bits, self.checkpoint, self.target, self.backend)
+                return choice, load_drafters(name, bits, self.checkpoint, self.target, self.backend)
             except LoadError as error:
                 if self.options.drafter != "auto":
                     raise
                 log.warning("Not drafting with %s: %s", name, error)
-        return "none", []
+        return plain, []
 
     def _budget_setup(self) -> dict[str, str]:
         checkpoint = self.checkpoint
@@ -152,8 +150,3 @@ class LoadedModel:
             "versions": machine.versions(),
         }
         return setup | ({"caches": "8 bits"} if self.options.kv_bits else {})
-
-
-def _active_memory() -> int:
-    mx.synchronize()  # a pass's buffers are freed only once the device is through with them
-    return mx.get_active_memory()

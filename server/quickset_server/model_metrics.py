@@ -36,7 +36,7 @@ class ModelMetrics:
     """Those that every kind of model has."""
 
     def __init__(self, num_unfinished: Callable[[], int]) -> None:
-        self.running = 0
+        self.num_running: Callable[[], int] = lambda: 0  # asked at a scrape, so also in mid-step
         self.memory = {"weights": 0}
         self._num_unfinished = num_unfinished
         self._registry, self._of_loads = CollectorRegistry(), CollectorRegistry()
@@ -71,7 +71,7 @@ class ModelMetrics:
     def collect(self) -> Iterator[Metric]:
         yield from self._registry.collect()
         unfinished = self._num_unfinished()
-        running = min(self.running, unfinished)
+        running = min(self.num_running(), unfinished)
         yield gauge("num_requests_running", "Requests in the batch", running)
         yield gauge("num_requests_waiting", "Requests in the queue", unfinished - running)
         yield memory_by_kind(self.memory)
@@ -113,14 +113,14 @@ class LanguageMetrics(ModelMetrics):
 
     def loaded(self, info: ModelInfo, stats: Stats) -> None:
         self._fallbacks = len(info.fallbacks)
-        self.update(stats, 0)
+        self.update(stats)
 
     def unloaded(self) -> None:
-        self._stats, self.running, self._earlier_counts = None, 0, self._counts
+        self._stats, self._earlier_counts = None, self._counts
         self.memory = dict.fromkeys(MEMORY_KINDS, 0)
 
-    def update(self, stats: Stats, running: int) -> None:
-        self._stats, self.running, self.disk_bytes = stats, running, stats.disk_bytes
+    def update(self, stats: Stats) -> None:
+        self._stats, self.disk_bytes = stats, stats.disk_bytes
         self.updated_at = time.monotonic()
         self.memory = {kind: getattr(stats, kind) for kind in MEMORY_KINDS}
         self._counts = {key: n + getattr(stats, key) for key, n in self._earlier_counts.items()}

@@ -53,6 +53,7 @@ class EncoderModel(Resident[Task[Any]]):
         self._options, self._unfinished = options, unfinished
         self._encoder: Encoder | None = None
         self._tasks: deque[tuple[Task[Any], Steps[Any]]] = deque()
+        self.metrics.num_running = lambda: len(self._tasks)
 
     @cached_property
     def checkpoint(self) -> EncoderCheckpoint:
@@ -86,7 +87,6 @@ class EncoderModel(Resident[Task[Any]]):
 
     def add(self, request: Sequence[Task[Any]]) -> None:
         self._tasks += [(task, self._steps(task)) for task in request]
-        self.metrics.running = len(self._tasks)
 
     def step(self) -> None:
         task, steps = self._tasks.popleft()
@@ -105,7 +105,6 @@ class EncoderModel(Resident[Task[Any]]):
             self.fail(
                 task, ApiError(500, "the engine failed on this request; see the server's log")
             )
-        self.metrics.running = len(self._tasks)
 
     def fail(self, work: Task[Any], error: ApiError) -> None:
         reason = "abort" if work.abandoned else "error"

@@ -32,6 +32,7 @@ class LanguageModel(Resident[Job]):
         self.metrics: LanguageMetrics = LanguageMetrics(lambda: unfinished.count(offer.name))
         super().__init__(offer, self.metrics)
         self.engine: Engine | None = None
+        self.metrics.num_running = lambda: engine.num_running if (engine := self.engine) else 0
         self.context = self.context and min(self.context, options.context or self.context)
         self._server_options = options
         self._unfinished = unfinished
@@ -202,7 +203,7 @@ class LanguageModel(Resident[Job]):
 
     def _report(self) -> None:
         if self.engine:
-            self.metrics.update(self.engine.stats(), self.engine.num_running)
+            self.metrics.update(self.engine.stats())
 
 
 class DefaultModel(LanguageModel):

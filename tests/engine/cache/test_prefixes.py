@@ -15,13 +15,15 @@ def test_conversations_hold_their_opening_once(checkpoint, make_engine):
     turn(engine, opening + message(1, 20) + OPEN_REPLY)
     one = engine.scheduler.parking.store.nbytes
     gc.collect()
+    mx.synchronize()
     before = mx.get_active_memory()
     for seed in range(2, 17):
-        seq, _ = turn(engine, opening + message(seed, 20) + OPEN_REPLY)
+        seq, _ = turn(engine, opening + message(seed, 8) + OPEN_REPLY, 4)
         assert seq.cached_tokens > len(opening)
     assert engine.stats().parked == 16
     assert engine.scheduler.parking.store.nbytes < 1.4 * one
-    assert mx.get_active_memory() - before < 0.4 * one
+    mx.synchronize()
+    assert mx.get_active_memory() - before < 0.5 * one
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])

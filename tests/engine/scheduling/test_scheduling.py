@@ -2,7 +2,6 @@
 
 import gc
 from dataclasses import replace
-from unittest import mock
 
 import mlx.core as mx
 import numpy as np
@@ -10,7 +9,7 @@ import pytest
 
 from conversations import END, OPEN_REPLY, drain, message, turn
 from helpers import run
-from quickset_engine import Engine, LoadError, Options, Request, RequestError, Sampling, loaded
+from quickset_engine import Engine, LoadError, Options, Request, RequestError, Sampling
 from quickset_engine.loaded import LoadedModel
 from quickset_engine.scheduling.memory import LEAST_CHUNK
 from quickset_engine.speculation.builder import Guess
@@ -128,12 +127,9 @@ def test_one_pass_serves_the_batch_and_rows_go_to_the_best_guesses(checkpoint, m
 
 def squeezed(make_engine, model, tokens, **options):
     """An engine whose memory holds the caches of one sequence of so many tokens."""
-    gc.collect()  # or it might happen while the weights are being measured
     memory = make_engine(model, memory=1 << 30, **options).model.memory
     memory._chunk = min(memory._chunk, LEAST_CHUNK)  # as it will be in so little memory
-    # The weights of so tiny a model measure a little differently at each load.
-    with mock.patch.object(loaded, "_active_memory", side_effect=[0, memory.weights]):
-        return make_engine(model, memory=memory.peak(tokens) * 32 // 31, **options)
+    return make_engine(model, memory=memory.peak(tokens) * 32 // 31, **options)
 
 
 def test_what_can_never_fit_is_refused(checkpoint, make_engine):
