@@ -12,7 +12,6 @@ from typing import Annotated
 from quickset_engine import Engine, Options
 from quickset_engine.backends import machine
 from quickset_engine.models.catalog import DEFAULT_MODEL
-from quickset_engine.options import default_home
 from quickset_engine.tree import MAX_ROWS
 
 from ..bench import report
@@ -77,7 +76,7 @@ def bench(
         kernels=kernels.value,
         max_batch=concurrency,
         memory=memory,
-        home=home.expanduser() if home else default_home(),
+        home=flags.parse_home(home),
     )
     engine, rules = (
         Engine(model, options),
