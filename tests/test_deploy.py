@@ -20,6 +20,7 @@ from programs import find, free_port, listening, output_of
 from quickset_engine import Options
 from quickset_server.cli import app
 from quickset_server.config import Config
+from quickset_server.http.limits import MAX_BODY_BYTES
 from servers import HELLO, QUICKSET, Client, server_thread, wait_until
 
 ROOT = Path(__file__).parent.parent
@@ -166,8 +167,10 @@ def test_nginx_passes_the_access_rules_and_large_bodies(proxy):
     assert ask(proxy, origin="https://other.example").status_code == 403
     assert ask(proxy, host="other.example").status_code == 403
     assert ask(proxy, authorization="Bearer wrong").status_code == 401
-    assert proxy.get("/metrics").status_code == 404
-    body = json.dumps({"messages": HELLO, "max_tokens": 1}) + " " * (2 << 20)
+    for path in "/metrics", "/metrics//", "/v1/metrics", "/v1//v1/metrics/":
+        assert proxy.get(path).status_code == 404
+    image = {"type": "image_url", "image_url": {"url": "A" * (MAX_BODY_BYTES - 1000)}}
+    body = json.dumps({"messages": [{"role": "user", "content": [image]}], "max_tokens": 1})
     assert proxy.post(CHAT, content=body).status_code == 200
 
 
