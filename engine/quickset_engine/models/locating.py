@@ -138,12 +138,17 @@ def _only_snapshot(entry: Path) -> str | None:
 def _cannot_fetch(name: str, error: Exception) -> str:
     if isinstance(error, GatedRepoError):
         return f"{name} is gated: accept its terms at Hugging Face, and run `hf auth login`"
-    known = MODELS | {full.lower(): full for full in MODELS.values()}
-    close = difflib.get_close_matches(name.lower(), known, 1, 0.9 if "/" in name else 0.6)
-    hint = f". Did you mean {known[close[0]] if '/' in close[0] else close[0]}?" if close else ""
+    hint = f". Did you mean {meant}?" if (meant := _misspelt(name)) else ""
     if "/" not in name or isinstance(error, HFValidationError | RepositoryNotFoundError):
         return f"{name!r} is neither a folder nor a Hugging Face repository that you can read{hint}"
     return f"{name} is not a folder, and cannot be downloaded: {one_line(error)}{hint}"
+
+
+def _misspelt(name: str) -> str | None:
+    """The catalog's name that this one nearly is."""
+    known = {spelling.lower(): spelling for spelling in (*MODELS, *MODELS.values())}
+    close = difflib.get_close_matches(name.lower(), known, 1, 0.9 if "/" in name else 0.6)
+    return known[close[0]] if close and name.lower() not in known else None
 
 
 def _problem(folder: Path, name: str) -> str | None:

@@ -117,6 +117,7 @@ def test_a_missing_shard_is_fetched_or_named(copy, monkeypatch, listed):
         ("a/b/config.json", "a", "Did you mean a/b"),
         ("a/b", "smollm2-360", "Did you mean smollm2-360m"),
         ("a/b", "qwen3:8b", "Did you mean qwen3-8b"),
+        ("a/b", "HuggingFaceTB/SmolLM3-3", "Did you mean HuggingFaceTB/SmolLM3-3B"),
     ],
 )
 def test_a_refusal_says_what_to_do(tmp_path, monkeypatch, file, name, advice):
@@ -125,6 +126,15 @@ def test_a_refusal_says_what_to_do(tmp_path, monkeypatch, file, name, advice):
     Path(file).write_text("{}")
     with pytest.raises(LoadError, match=advice):
         Checkpoint(name)
+
+
+@pytest.mark.parametrize(
+    "name", ["smollm3-3b", "HuggingFaceTB/SmolLM3-3B", "huggingfacetb/smollm3-3b"]
+)
+def test_a_failed_download_does_not_suggest_the_name_that_was_given(name):
+    with pytest.raises(LoadError, match="cannot be downloaded") as caught:
+        Checkpoint(name)
+    assert "Did you mean" not in str(caught.value)
 
 
 @pytest.mark.parametrize(
