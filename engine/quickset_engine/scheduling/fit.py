@@ -68,7 +68,7 @@ class Fit:
                 continue
             cost = f"it would cut the context from {self.alone.capacity} to {full} tokens"
             if choice.memory.capacity < least:
-                log.warning("Not drafting with %s: %s. --drafter can insist", name, cost)
+                log.warning("Not drafting with %s: %s. --drafter takes it anyway", name, cost)
                 continue
             if full < least:
                 log.warning("Shrinking %s to %d bits: otherwise %s", name, LEAST_BITS, cost)

@@ -22,8 +22,7 @@ def check_fits(text: str, encode: Callable[[str], Sized], context: int, param: s
         if tokens > context:
             estimate = tokens * len(text) // min(len(text), start + PIECE)
             raise RequestError(
-                f"This model's maximum context length is {context} tokens, and {param} has about"
-                f" {estimate}",
+                f"{param} has about {estimate} tokens, and the context holds {context}",
                 param,
                 "context_length_exceeded",
             )

@@ -30,13 +30,18 @@ Prompts = Annotated[
         show_default="built in",
     ),
 ]
-Tokens = Annotated[int, option("tokens", "The length of every reply.", min=2)]
-Temperature = Annotated[float, option("temperature", "0 is greedy.", min=0, max=2)]
+Tokens = Annotated[int, option("tokens", "The length of every reply.", metavar="N", min=2)]
+Temperature = Annotated[float, option("temperature", "0 is greedy.", metavar="T", min=0, max=2)]
 ContextLength = Annotated[
-    int, option("context-length", "Lengthen each prompt to about so many tokens.", min=0)
+    int,
+    option("context-length", "Lengthen each prompt to about so many tokens.", metavar="N", min=0),
 ]
-Concurrency = Annotated[int, option("concurrency", "Requests at a time.", min=1, max=MAX_ROWS)]
-Repeats = Annotated[int, option("repeats", "How often to go through the prompts.", min=1)]
+Concurrency = Annotated[
+    int, option("concurrency", "Requests at a time.", metavar="N", min=1, max=MAX_ROWS)
+]
+Repeats = Annotated[
+    int, option("repeats", "How often to go through the prompts.", metavar="N", min=1)
+]
 Against = Annotated[
     list[str] | None,
     option("against", "An OpenAI-compatible server to add to the race. Repeatable.", metavar="URL"),
@@ -61,9 +66,9 @@ def bench(
     memory: flags.Memory = None,
     home: flags.Home = None,
 ) -> None:
-    """Race speculation off, as a chain and as a tree, and check that the replies are the same.
+    """Race speculation off, as a chain and as a tree.
 
-    On a Mac, stock mlx-lm races too.
+    It also checks that the replies are the same. On a Mac, stock mlx-lm races too.
     """
     chosen, remotes = read_prompts(prompts or BUILT_IN), [Remote(url) for url in against or ()]
     stem = str(output).removesuffix(".json").removesuffix(".svg")

@@ -15,7 +15,9 @@ from quickset_engine.scheduling.memory import size_text
 
 from . import options as flags
 
-Action = Annotated[Literal["show", "clear"], typer.Argument(help="clear deletes all of it.")]
+Action = Annotated[
+    Literal["show", "clear"], typer.Argument(metavar="ACTION", help="clear deletes all of it.")
+]
 Clear = Annotated[bool, typer.Option("--clear", help="The same as the action clear.")]
 
 

@@ -23,7 +23,7 @@ def doctor(
     no_wire: flags.NoWire = False,
     home: flags.Home = None,
 ) -> None:
-    """Check this machine's kernels, and print a report to paste into a bug."""
+    """Check the kernels and a model, in a report to paste into a bug."""
     options = Options(
         quantize=quantize,
         kernels=kernels.value,

@@ -17,7 +17,7 @@ from . import options as flags
 
 Name = Annotated[str, typer.Argument(metavar="MODEL", help="A repository, or its short name.")]
 Names = Annotated[
-    list[str], typer.Argument(metavar="MODEL...", help="As `quickset models` has it.")
+    list[str], typer.Argument(metavar="MODEL", help="A name that `quickset models` lists.")
 ]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 

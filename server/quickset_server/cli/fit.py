@@ -16,7 +16,9 @@ from . import options as flags
 
 MAX_RANKS = 64
 
-Model = Annotated[str, typer.Argument(help="A repository or folder.", envvar="QUICKSET_MODEL")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help=flags.MODEL_HELP, envvar="QUICKSET_MODEL")
+]
 BackendName = Annotated[
     Literal["metal", "cpu"] | None,
     flags.option("backend", "Plan for a Mac's GPU or for a CPU.", show_default="this machine's"),
@@ -42,7 +44,7 @@ def fit(
     ranks: Ranks = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show how much context fits beside a model, without fetching or reading its weights."""
+    """Show how much context fits beside a model, from its config alone."""
     options = Options(drafter=drafter, quantize=quantize, kv_bits=kv_bits, memory=memory)
     checkpoint = open_checkpoint(model, options, config_only=True)
     planned, limits = (checkpoint, options, planned_traits(backend)), _limits(ranks or "1", memory)

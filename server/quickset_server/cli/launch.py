@@ -21,7 +21,8 @@ LEAST_CONTEXT = 32768  # below which an agent's own instructions take up most of
 
 Name = Annotated[Literal["claude", "codex", "opencode", "aider"], typer.Argument(metavar="AGENT")]
 Arguments = Annotated[
-    list[str] | None, typer.Argument(metavar="[-- ARGS]", help="For the agent.", show_default=False)
+    list[str] | None,
+    typer.Argument(metavar="ARGS", help="For the agent, after --.", show_default=False),
 ]
 
 

@@ -14,6 +14,8 @@ from quickset_engine.tree import MAX_ROWS
 
 Flag = TypeVar("Flag", bound=str | None)
 
+MODEL_HELP = "A Hugging Face repository, a folder, or a short name from `quickset models`."
+
 
 class Kernels(StrEnum):
     auto = "auto"
@@ -54,11 +56,9 @@ def parse_origin(text: str) -> str:
     return text
 
 
-Model = Annotated[
-    str, option("model", "A Hugging Face repository or a folder.", "-m", metavar="REPO|FOLDER")
-]
+Model = Annotated[str, option("model", MODEL_HELP, "-m", metavar="REPO|FOLDER")]
 ModelArgument = Annotated[
-    str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.", show_default=False)
+    str | None, typer.Argument(metavar="MODEL", help="The same as --model.", show_default=False)
 ]
 WantedModel = Annotated[
     str | None,
@@ -70,18 +70,26 @@ WantedModel = Annotated[
         show_default="the server's default",
     ),
 ]
-ServerHost = Annotated[str, option("host", "The server's address.")]
+ServerHost = Annotated[str, option("host", "The server's address.", metavar="ADDRESS")]
 ServerPort = Annotated[
-    int, option("port", "The server's port. If none runs there, one is started.", min=0, max=65535)
+    int,
+    option(
+        "port",
+        "The server's port. If none runs there, one is started.",
+        metavar="N",
+        min=0,
+        max=65535,
+    ),
 ]
 ServerKey = Annotated[
-    str | None, option("api-key", "The server's, if it has one.", metavar="KEY", parser=parse_key)
+    str | None,
+    option("api-key", "The server's key, if it has one.", metavar="KEY", parser=parse_key),
 ]
 Offer = Annotated[
     list[str] | None,
     option(
         "offer",
-        "A further model, which loads when a request names it. all is everything downloaded."
+        "A further model, which loads when a request names it, or all for every downloaded one."
         " Repeatable.",
         metavar="REPO|FOLDER|all",
     ),
@@ -108,13 +116,18 @@ Drafter = Annotated[
     str,
     option(
         "drafter",
-        "auto, none, lookup, or a repository or folder. auto takes a known partner of the model,"
-        " and otherwise lookup. Lookup joins any other drafter.",
+        "auto, none, lookup, or a repository or folder. auto takes the best that fits: a"
+        " published partner, the model's MTP head, or a small model. Lookup joins any drafter.",
         metavar="NAME",
     ),
 ]
 Rows = Annotated[
-    str, option("rows", "Rows per tree. auto lets the measured budget choose.", metavar="auto|N")
+    str,
+    option(
+        "rows",
+        f"Rows per tree, up to {MAX_ROWS}. auto lets the measured budget choose.",
+        metavar="auto|N",
+    ),
 ]
 Chain = Annotated[bool, option("chain", "Draft only the best child of each node.")]
 Quantize = Annotated[
@@ -123,12 +136,24 @@ Quantize = Annotated[
 KernelChoice = Annotated[Kernels, option("kernels", "reference uses plain MLX ops only.")]
 Context = Annotated[
     int | None,
-    option("context", "Tokens of prompt plus reply.", min=2, show_default="the model's own"),
+    option(
+        "context",
+        "Tokens of prompt plus reply.",
+        metavar="N",
+        min=2,
+        show_default="the model's own",
+    ),
 ]
-MaxBatch = Annotated[int, option("max-batch", "Requests that run together.", min=1, max=MAX_ROWS)]
-MaxQueue = Annotated[int, option("max-queue", "Requests that may wait for their turn.", min=0)]
-Host = Annotated[str, option("host", "The address to listen on.")]
-Port = Annotated[int, option("port", "The port to listen on.", min=0, max=65535)]
+MaxBatch = Annotated[
+    int, option("max-batch", "Requests that run together.", metavar="N", min=1, max=MAX_ROWS)
+]
+MaxQueue = Annotated[
+    int, option("max-queue", "Requests that may wait for their turn.", metavar="N", min=0)
+]
+Host = Annotated[str, option("host", "The address to listen on.", metavar="ADDRESS")]
+Port = Annotated[
+    int, option("port", "The port to listen on. 0 takes a free one.", metavar="N", min=0, max=65535)
+]
 Memory = Annotated[
     int | None,
     option(
@@ -142,7 +167,7 @@ Memory = Annotated[
 Wire = Annotated[
     bool, option("wire", "On a Mac, keep the system from paging out the GPU's buffers.")
 ]
-NoWire = Annotated[bool, option("no-wire", "The default. It outweighs --wire.")]
+NoWire = Annotated[bool, option("no-wire", "Leave the buffers pageable, even with --wire.")]
 KvBits = Annotated[
     int | None, option("kv-bits", "Keep keys and values in 8 bits, for more context.", metavar="8")
 ]
@@ -157,7 +182,12 @@ DiskCache = Annotated[
 ]
 ApiKey = Annotated[
     str | None,
-    option("api-key", "Required on everything under /v1.", metavar="KEY", parser=parse_key),
+    option(
+        "api-key",
+        "The key that clients must send. /health and /metrics need none.",
+        metavar="KEY",
+        parser=parse_key,
+    ),
 ]
 AllowOrigin = Annotated[
     list[str] | None,
@@ -177,12 +207,20 @@ AllowUnauthenticated = Annotated[
 ]
 StallTimeout = Annotated[
     float,
-    option("stall-timeout", "Seconds in one step after which the engine counts as stuck.", min=1),
+    option(
+        "stall-timeout",
+        "Time in one step after which the engine counts as stuck.",
+        metavar="SECONDS",
+        min=1,
+    ),
 ]
 Home = Annotated[
     Path | None,
     option(
-        "home", "For built kernels, budgets and the disk cache.", show_default="your cache folder"
+        "home",
+        "For built kernels, budgets and the disk cache.",
+        metavar="FOLDER",
+        show_default="your cache folder",
     ),
 ]
 

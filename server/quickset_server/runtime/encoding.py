@@ -68,10 +68,10 @@ class EncoderModel(Resident[Task[Any]]):
     def plan(self) -> None:
         self.weights, limit = self.checkpoint.nbytes, self._options.memory or machine.safe_memory()
         if self.weights > limit:
-            sizes = (
-                f"{size_text(limit)} of memory is too little: it takes {size_text(self.weights)}"
+            raise LoadError(
+                f"{size_text(limit)} of memory is too little: the weights take"
+                f" {size_text(self.weights)}; see --memory"
             )
-            raise LoadError(f"{sizes}; see --memory")
 
     def load(self) -> None:
         backend = load_backend(self._options.kernels, self._options.home)

@@ -55,7 +55,7 @@ def find_offers(config: Config) -> list[Offer]:
         if not root.is_dir():
             raise LoadError(f"{root} is not a folder; see --models-dir")
         if not (found := list(_servable(_under(root)))):
-            log.warning("%s holds no model that can be served. GGUF files cannot", root)
+            log.warning("%s holds no model that can be served. GGUF files are left out", root)
         offers += found
     return [*offers, *(_servable(_downloaded()) if ALL in config.offer else ())]
 
