@@ -128,6 +128,24 @@ def test_a_wrong_call_is_forbidden(name, wrong):
 
 
 @every_format
+@pytest.mark.parametrize("fields", [{}, {"must_call": True}, {"schema": {"type": "object"}}])
+def test_white_space_after_a_call_does_not_force_another(name, fields):
+    model = Model(FORMATS[name])
+    for space in " ", "\n", "\n\n":
+        reply = written(model, CALLS[1:2]) + space
+        assert model.forbids(reply, tools=SAVE, **fields) == ""
+        assert model.read(reply, tools=SAVE, **fields) == ("", "", CALLS[1:2])
+
+
+@every_format
+def test_a_thought_can_be_closed_after_a_call_in_it(name):
+    model = Model(FORMATS[name], "<think></think>")
+    reply = f"<think>Hm.\n{written(model, CALLS[1:2])}\n</think>\n"
+    assert model.forbids(reply, tools=SAVE) == ""
+    assert model.read(reply, tools=SAVE) == ("Hm.", "", CALLS[1:2])
+
+
+@every_format
 def test_whatever_the_grammar_allows_is_a_valid_call(name):
     model, rng = Model(FORMATS[name]), np.random.default_rng(0)
     tokenizer = model.tokenizer

@@ -71,28 +71,29 @@ class Tagged(Dialect):
             # Only the opener tells a call from an answer in JSON.
             optional = "" if self._form.needs_opener or answer else "?"
             calls = self._calls_rule(rules, tools, self._form.head)
-            ways.append(
-                f"({rules.literal(self._form.opener)}){optional} {calls} {self._end(rules)}"
-            )
+            opener = rules.literal(self._form.opener)
+            ways.append(f"({opener}){optional} {calls} {self._end(rules)}")
         return f"{thought} {SPACE if thought else ''} {either(ways)}"
 
     def _triggered_rule(self, rules: Rules, tools: Sequence[Tool]) -> str:
         """The lead tells the start: A in the answer, T in a thought, J as JSON, N by name."""
         form, end = self._form, self._end(rules)
-        calls, after = self._calls_rule(rules, tools, form.head), f"{SPACE} {end}"
+        calls, after = self._calls_rule(rules, tools, form.head), end
         if self.chat.parallel_calls and form.joint:
             more = rules.named(f"{rules.through(form.opener)} {calls}")
-            after = rules.named(f"{more}* {TEXT} {end}")
+            after = rules.named(f"{more}* {TEXT} {self._stop(rules)}")
         plain = either(
             f'"{tool.name}:" {GAP} {Values(rules, JSON, tool.parameters).arguments()}'
             for tool in tools
         )
-        ways = [f'"A" {calls} {after}', f'"T" {calls} {SPACE} {end}']
+        # A model seldom ends its turn inside a thought. Unable to close it, it would call for ever.
+        leave = f"({SPACE} {rules.literal(self._thinking.closer)})?"
+        ways = [f'"A" {calls} {after}', f'"T" {calls} {leave} {end}']
         ways.append(f'"J" {plain} {GAP} "}}" {TEXT if form.needs_opener else SPACE}')
         if form.inner_tag:
             first, *rest = form.closing.split() or [""]
             closing = f"{rules.piece(first)} ({GAP} {rules.piece(' '.join(rest))})?"
-            ways.append(f'"N" {self._call_rule(rules, tools)} {GAP} {closing} {SPACE} {end}')
+            ways.append(f'"N" {self._call_rule(rules, tools)} {GAP} {closing} {end}')
         return either(ways)
 
     def _watch(self) -> Watch:
@@ -138,21 +139,25 @@ class Tagged(Dialect):
         return '"<" ' + either(Values(rules, pairs, schema).arguments() for pairs in notations)
 
     def _end(self, rules: Rules) -> str:
+        """If white space could lead only to another call, a model that writes it would not stop."""
+        return f"{SPACE} {self._stop(rules)}"
+
+    def _stop(self, rules: Rules) -> str:
         return f"({rules.literal(self._form.stop)})?" if self._form.stop else ""
 
     # The reply
 
     def parse(self, reader: Reader) -> Parse[None]:
         reader.is_thinking = self._prompt.in_thought
-        if not self._prompt.begun:
-            yield from self._parse_thought(reader)
+        is_open = not self._prompt.begun and (yield from self._parse_thought(reader))
         if self.chat.tools:
-            yield from self._parse_calls(reader)
+            yield from self._parse_calls(reader, is_open)
         yield from reader.until([], reader.say)
 
-    def _parse_thought(self, reader: Reader) -> Parse[None]:
+    def _parse_thought(self, reader: Reader) -> Parse[bool]:
+        """Whether there is one that was left open."""
         if not ((yield from reader.accept(self._thinking.opener)) or self._prompt.in_thought):
-            return
+            return False
         reader.is_thinking = True
         if not self.chat.continues:
             yield from reader.skip_space()
@@ -162,11 +167,12 @@ class Tagged(Dialect):
             ends.append(f"\n{self._form.opener}")
         if len(ends) == 1 or not (yield from reader.peek(self._form.opener)):
             yield from reader.until(ends, reader.think, trim=True)
-        yield from reader.accept(self._thinking.closer)
+        is_closed = yield from reader.accept(self._thinking.closer)
         reader.is_thinking = False
         yield from reader.skip_space()
+        return not is_closed
 
-    def _parse_calls(self, reader: Reader) -> Parse[None]:
+    def _parse_calls(self, reader: Reader, in_thought: bool) -> Parse[None]:
         form, is_free = self._form, not self.chat.limits_answer
         if is_free and not self._prompt.begun:
             yield from parse_untagged(reader, self._names, not form.needs_opener)
@@ -182,6 +188,8 @@ class Tagged(Dialect):
             inside = reader.at
             reader.at = inside if found == form.opener else start
             if (yield from self._calls.parse(reader)):
+                if in_thought:
+                    yield from reader.accept(self._thinking.closer)
                 yield from reader.skip_space()
             else:
                 reader.say(reader.text[start:inside])
