@@ -1,14 +1,12 @@
 """The fields that requests to an encoder share."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar
 
-from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from quickset_engine.models.encoders import EncoderCheckpoint
 
-from ..http.bodies import Schema
-from ..http.errors import ApiError
-from .parameters import whole
+from .parameters import Parameters, whole
 
 Count = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(whole)]
 
@@ -18,8 +16,7 @@ def _switch(value: Any) -> Any:
     return {"END": True, "NONE": False}.get(value, value) if isinstance(value, str) else value
 
 
-class EncoderRequest(Schema):
-    # Parameters that would change the reply, with the values at which they ask for nothing.
+class EncoderRequest(Parameters):
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
         **dict.fromkeys(["truncation_direction", "truncation_side"], ("right", "Right")),
         **dict.fromkeys(["late_chunking", "return_multivector", "raw_scores"], (False,)),
@@ -34,13 +31,6 @@ class EncoderRequest(Schema):
         None, validation_alias=AliasChoices("truncate", "truncation")
     )
     truncate_prompt_tokens: Annotated[int | None, Field(ge=-1), BeforeValidator(whole)] = None
-
-    @model_validator(mode="after")
-    def _refuse_unsupported(self) -> Self:
-        for name, value in (self.model_extra or {}).items():
-            if name in self.unsupported and value not in self.unsupported[name]:
-                raise ApiError(400, f"{name} is not supported", param=name, code="unsupported")
-        return self
 
     def cut(self, checkpoint: EncoderCheckpoint, by_default: bool) -> int | None:
         """The tokens that a longer input keeps. None refuses it."""

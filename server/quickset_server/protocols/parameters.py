@@ -63,8 +63,21 @@ class StreamOptions(Schema):
     include_usage: bool = False
 
 
-class Common(Schema):
-    # Parameters that would change the reply, with the values at which they ask for nothing.
+class Parameters(Schema):
+    """A body whose parameters are honoured or refused."""
+
+    # Those that would change the reply, with the values at which they ask for nothing.
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+
+    @model_validator(mode="after")
+    def _refuse_unsupported(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if name in self.unsupported and value not in self.unsupported[name]:
+                raise ApiError(400, f"{name} is not supported", param=name, code="unsupported")
+        return self
+
+
+class Common(Parameters):
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
         "best_of": (1,),
         **dict.fromkeys(["grammar", "guided_grammar", "guided_regex"], ("",)),
@@ -115,13 +128,6 @@ class Common(Schema):
         given = {name: whole(value) for name, value in fields.items() if value is not None}
         ours = {name: value for name, value in given.items() if name not in cls.spellings}
         return {own: given[other] for other, own in cls.spellings.items() if other in given} | ours
-
-    @model_validator(mode="after")
-    def _refuse_unsupported(self) -> Self:
-        for name, value in (self.model_extra or {}).items():
-            if name in self.unsupported and value not in self.unsupported[name]:
-                raise ApiError(400, f"{name} is not supported", param=name, code="unsupported")
-        return self
 
     def _settings(
         self, prefix: str, defaults: Sampling, budget: int | None = None, **fields: Any
