@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import time
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -30,6 +30,7 @@ SUFFIX = ".safetensors"
 LABEL = "model.txt"
 TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# Quickset can compute all of this again.\n"
 RECOUNT_S = 10  # other servers write here too
+SETTLED_S = 3  # a folder's time may count in steps of up to 2 s
 ABANDONED_S = 600  # a partial file this old has lost its writer
 
 
@@ -56,15 +57,23 @@ class Disk:
         self._label = label
         self._counted_at = 0.0
         self._is_failing = False
+        self._keys = frozenset[str]()
+        self._listed_as_of: float | None = None
         with suppress(OSError):
             self._trim()
 
-    def keys(self) -> Collection[str]:
+    def keys(self) -> frozenset[str]:
+        """The folder is listed again only if a file may have come or gone."""
         try:
+            now, changed_at = time.time(), self._folder.stat().st_mtime
+            if changed_at == self._listed_as_of:
+                return self._keys
             names = [entry.name for entry in os.scandir(self._folder)]
         except OSError:
-            return ()
-        return {name.removesuffix(SUFFIX) for name in names if name.endswith(SUFFIX)}
+            return frozenset()
+        self._keys = frozenset(name.removesuffix(SUFFIX) for name in names if name.endswith(SUFFIX))
+        self._listed_as_of = changed_at if now > changed_at + SETTLED_S else None
+        return self._keys
 
     def describe(self, key: str) -> Entry | None:
         """An entry without its tensors, from its file's header."""

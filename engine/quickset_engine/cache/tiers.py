@@ -87,17 +87,17 @@ class Tiers:
         if not self.disk:
             return
         keys = self.disk.keys()
-        for entry in [e for e in self.entries.values() if e.file_bytes and e.key not in keys]:
+        for key in self.entries.keys() - keys:
+            entry = self.entries[key]
             entry.file_bytes = 0
             if entry.tensors is None:
                 self._forget(entry)
-        self._rejected.intersection_update(keys)
-        for key in keys:
-            if key not in self.entries and key not in self._rejected:
-                if found := self.disk.describe(key):
-                    self.add(found)
-                else:
-                    self._rejected.add(key)
+        self._rejected &= keys
+        for key in keys.difference(self.entries, self._rejected):
+            if found := self.disk.describe(key):
+                self.add(found)
+            else:
+                self._rejected.add(key)
 
     def _write(self, entry: Entry) -> None:
         used_at = self._unwritten.pop(entry, None)

@@ -222,6 +222,23 @@ def test_two_servers_share_one_home(start):
         assert seq.cached_tokens == len(first.tokens) - 1
 
 
+def test_a_folder_is_listed_again_only_if_it_may_have_changed(tmp_path, monkeypatch):
+    (folder := tmp_path / "setup").mkdir()
+    tier = disk.Disk(tmp_path, folder.name, "model", 1 << 30)
+    assert not tier.keys()
+    was = folder.stat()
+    (folder / "a.safetensors").touch()
+    os.utime(folder, ns=(was.st_atime_ns, was.st_mtime_ns))  # within one step of a coarse clock
+    assert tier.keys() == {"a"}
+    os.utime(folder, (0, 0))
+    tier.keys()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", None)
+        assert tier.keys() == {"a"}
+    (folder / "a.safetensors").rename(folder / "b.safetensors")
+    assert tier.keys() == {"b"}
+
+
 def test_the_least_recently_used_of_any_model_goes(start, checkpoint, files):
     old, recent = checkpoint(seed=1), checkpoint(seed=2)
     store(start(recent))
