@@ -1,5 +1,6 @@
 import json
 import logging
+import time
 
 import numpy as np
 import pytest
@@ -171,11 +172,19 @@ def test_a_drafter_stops_when_a_step_would_not_pay():
     assert not budget.should_continue("model", [0.9, 0.1], [0.1], 1)
 
 
-def test_a_skipped_drafter_does_no_work(checkpoint, make_engine):
+def test_a_skipped_drafter_does_no_work(checkpoint, make_engine, monkeypatch):
+    """On a simulated machine, whose clock only the models' passes move."""
     engine = make_engine(checkpoint(), drafter=checkpoint(seed=5))
-    model, passes = engine.planner.drafters[1]._model, []
-    forward = model.forward
-    model.forward = lambda segments: passes.append(1) or forward(segments)
+    engine.planner.budget = new_budget(counts=engine.planner.budget.counts)
+
+    def clocked(model, cost):
+        forward, times = model.forward, []
+        model.forward = lambda s: times.append(cost(len(s[0].tree))) or forward(s)
+        return times
+
+    passes = clocked(engine.planner.drafters[1]._model, lambda rows: true_ms(rows) / 2)
+    verifies = clocked(engine.model.target, true_ms)
+    monkeypatch.setattr(time, "perf_counter", lambda: (sum(passes) + sum(verifies)) / 1e3)
     sampling = Sampling(temperature=0.5, seed=1)
     *_, last = run(engine, [1, 2, 3], sampling=sampling, max_tokens=400, ignore_eos=True)
     assert 0 < len(passes) < last.timings.rounds / 4
