@@ -8,6 +8,8 @@ import tiny
 from quickset_engine import Engine, Options
 from quickset_engine.backends import load_backend
 
+pytest.register_assert_rewrite("agent_clients", "drafting")
+
 for variable in [name for name in os.environ if name.startswith("QUICKSET_")]:
     del os.environ[variable]
 

@@ -5,10 +5,19 @@ from pathlib import Path
 
 import mlx.core as mx
 import pytest
-from test_trained_drafters import PROMPT, TEXT, assert_as_fresh, assert_as_reference, start
 
 import tiny
-from drafting import guesses, stored, write, write_target
+from drafting import (
+    PROMPT,
+    TEXT,
+    assert_as_fresh,
+    assert_as_reference,
+    guesses,
+    start,
+    stored,
+    write,
+    write_target,
+)
 from helpers import run
 from quickset_engine import LoadError, Sampling
 from quickset_engine.models import Segment
