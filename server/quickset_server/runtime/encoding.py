@@ -16,7 +16,7 @@ from quickset_engine.models.encoders import Encoder, EncoderCheckpoint
 from quickset_engine.scheduling.memory import size_text
 
 from ..http.errors import ApiError
-from ..model_metrics import ModelMetrics
+from ..metrics import ModelMetrics
 from .offers import Offer
 from .resident import Resident, Unfinished
 

@@ -13,7 +13,7 @@ from quickset_engine.outline import options_for, outline, plan_memory
 from quickset_engine.scheduling.memory import Memory
 from quickset_engine.scheduling.scheduler import HEADROOM
 
-from ..model_metrics import LanguageMetrics
+from ..metrics import LanguageMetrics
 from .fair_queue import FairQueue
 from .job import Job
 from .offers import Offer

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Generic, Literal, Protocol, TypeVar
 
 from ..http.errors import ApiError
-from ..model_metrics import ModelMetrics
+from ..metrics import ModelMetrics
 from .offers import Offer
 
 State = Literal["unloaded", "loading", "loaded", "failed"]

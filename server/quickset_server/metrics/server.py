@@ -1,4 +1,4 @@
-"""What /metrics shows: the server's own series, and those of each model."""
+"""The server's own series, together with those of each model."""
 
 from collections.abc import Iterator, Mapping
 
@@ -8,8 +8,8 @@ from prometheus_client.registry import Collector
 
 from quickset_engine.backends import machine
 
-from .config import Config
-from .model_metrics import LanguageMetrics, ModelMetrics, gauge, memory_by_kind
+from ..config import Config
+from .models import LanguageMetrics, ModelMetrics, gauge, memory_by_kind
 
 
 class Metrics(Collector):
