@@ -260,9 +260,8 @@ def _mask(matcher: LLMatcher) -> Mask:
 
 
 def _cause(matcher: LLMatcher) -> str:
-    cause = matcher.get_error().partition("\n")[0].rpartition("failed to compile JSON schema: ")[2]
-    if detail := re.search(
-        r"(?m)^error: (.*)", matcher.get_error()
-    ):  # below a regex that it quotes
+    error = matcher.get_error()
+    cause = error.partition("\n")[0].rpartition("failed to compile JSON schema: ")[2]
+    if detail := re.search(r"(?m)^error: (.*)", error):  # below a regex that it quotes
         cause = detail[1]
     return "no text matches it" if cause == "NoExtensionBias" else cause[:300]

@@ -101,7 +101,7 @@ class RingFit(Fit):
             )
         return layers
 
-    def settle(self) -> Sequence[range]:
+    def fix_split(self) -> Sequence[range]:
         """Fix the split that suits the best drafter. It stays if that one then fails to load."""
         choices = super().choices()
         first = next(choices)

@@ -68,7 +68,7 @@ class SplitModel(LoadedModel):
         return self._fit
 
     def _load_target(self) -> Model:
-        split, extras = self._fit.settle(), self._fit.layers.extra_outputs
+        split, extras = self._fit.fix_split(), self._fit.layers.extra_outputs
         ends = [(layers.start, layers.stop) for layers in split]
         self.leader.trip(Message({"kind": "load", "split": ends, "extra_outputs": extras}))
         target = RingModel.load(self.checkpoint, self.backend, split[0], extras)
