@@ -51,6 +51,14 @@ class ApiError(Exception):
             case _:
                 return cls(500, f"internal error ({type(error).__name__}); see the server's log")
 
+    @classmethod
+    def client_left(cls) -> "ApiError":
+        return cls(499, "the client has left")
+
+    @classmethod
+    def engine_failed(cls) -> "ApiError":
+        return cls(500, "the engine failed on this request; see the server's log")
+
     def for_log(self) -> str:
         """A message about a body may quote it, so only its code and its top field are given."""
         if self.status != 400 and not self.param:

@@ -92,7 +92,7 @@ class EncoderModel(Resident[Task[Any]]):
         task, steps = self._tasks.popleft()
         try:
             if task.abandoned:
-                raise ApiError(499, "the client has left")
+                raise ApiError.client_left()
             next(steps)
             self._tasks.append((task, steps))
         except StopIteration as end:
@@ -102,9 +102,7 @@ class EncoderModel(Resident[Task[Any]]):
             self.fail(task, ApiError.of(error))
         except Exception:
             log.exception("%s failed on a batch", self.name)
-            self.fail(
-                task, ApiError(500, "the engine failed on this request; see the server's log")
-            )
+            self.fail(task, ApiError.engine_failed())
 
     def fail(self, work: Task[Any], error: ApiError) -> None:
         reason = "abort" if work.abandoned else "error"

@@ -100,7 +100,7 @@ class Generation:
             if isinstance(update.error, ApiError | RequestError):
                 raise ApiError.of(update.error)
             if update.finish_reason in ("abort", "error"):
-                raise ApiError(500, "the engine failed on this request; see the server's log")
+                raise ApiError.engine_failed()
             index, self.timings = unfinished[job], update.timings
             if update.finish_reason:
                 del unfinished[job]

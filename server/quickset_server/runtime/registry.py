@@ -17,8 +17,6 @@ from .sharing import Model
 
 log = logging.getLogger(__name__)
 
-GONE = ApiError(499, "the client has left")
-
 
 class Registry:
     """Lives on the engine thread. A model is busy from a request's admission to its end.
@@ -51,7 +49,7 @@ class Registry:
     def admit(self) -> None:
         """Hand requests to their models. This is where loads take their time."""
         for request in [request for request in self._waiting if request[0].abandoned]:
-            self._refuse(request, GONE)
+            self._refuse(request, ApiError.client_left())
         while self._waiting:
             model = self.models[self._waiting[0][0].model]
             try:
