@@ -62,13 +62,13 @@ def divergence(p: np.ndarray, q: np.ndarray) -> float:
 def main(name: str = DEFAULT_MODEL) -> None:
     kernels, texts = load_backend("auto", default_home()), conversations(name)
 
-    def dequantised(weight: mx.array, affine: tuple[mx.array, ...], bits: int) -> Any:
+    def dequantised(weight: mx.array, affine: tuple[mx.array, ...], bits: int, _: str) -> Any:
         return kernels.matrix(mx.dequantize(weight, *affine, bits=bits) if bits else weight)
 
     whole = log_probabilities(name, 0, kernels, texts)
     caches = divergence(whole, log_probabilities(name, 0, kernels, texts, kv_bits=8))
     print(f"--kv-bits 8, {len(whole)} tokens: KL {caches:.2e}", flush=True)
-    for bits in 8, 4:
+    for bits in 8, 6, 5, 4:
         exact = log_probabilities(name, bits, replace(kernels, matrix=dequantised), texts)
         weights = divergence(whole, exact)
         activations = divergence(exact, log_probabilities(name, bits, kernels, texts))

@@ -25,19 +25,17 @@ class PackedMatrix:
         self,
         native: ModuleType,
         weight: mx.array,
-        affine: tuple[mx.array, ...] = (),
+        scales: tuple[mx.array, ...] = (),
         bits: int = 0,
+        mode: str = "affine",
     ) -> None:
-        if bits and (group := weight.shape[-1] * 32 // bits // affine[0].shape[-1]) > MAX_GROUP:
-            affine = tuple(mx.repeat(part, group // MAX_GROUP, axis=-1) for part in affine)
-        self.packed = native.pack(weight, affine, bits)
-        mx.eval(self.packed[0])  # now, so that only one matrix at a time is in memory twice
+        if bits and (group := weight.shape[-1] * 32 // bits // scales[0].shape[-1]) > MAX_GROUP:
+            scales = tuple(mx.repeat(part, group // MAX_GROUP, axis=-1) for part in scales)
+        self.packed = native.pack(weight, scales, bits, mode)
+        self.nbytes: int = native.packed_bytes(self.packed)
         self.apply = partial(native.matmul, self.packed)
         self.rows = partial(native.unpack_rows, self.packed)
         self.gather = partial(native.matmul_experts, self.packed)
-
-
-Layers = Sequence[tuple[PackedMatrix, mx.array | None]]
 
 
 class CpuKernels:
@@ -53,8 +51,8 @@ class CpuKernels:
             "rope": native.rope,
             "rms_norm": native.rms_norm,
             "swiglu": native.swiglu,
-            "project_heads": self._project_heads,
-            "feed_forward": self._feed_forward,
+            "dense_blocks": self._dense_blocks,
+            "move_slots": native.move_slots,
             "convolve": self._convolve,
             "recur": self._recur,
             "fold": lambda state, pending: native.recur(state, pending, ())[0],
@@ -65,18 +63,9 @@ class CpuKernels:
             "attend_texts": native.attend_texts,
         }
 
-    def _project_heads(
-        self, x: mx.array, norm: mx.array, eps: float, layers: Layers, head_dim: int
-    ) -> list[mx.array]:
-        packed = [(matrix.packed, bias) for matrix, bias in layers]
-        return list(self._native.project_heads(x, norm, eps, packed, head_dim))
-
-    def _feed_forward(
-        self, x: mx.array, attended: mx.array, norm: mx.array, eps: float, layers: Layers
-    ) -> mx.array:
-        packed = [(matrix.packed, bias) for matrix, bias in layers]
-        out: mx.array = self._native.feed_forward(x, attended, norm, eps, packed)
-        return out
+    def _dense_blocks(self, blocks: Sequence[tuple[Any, ...]]) -> Callable[..., list[mx.array]]:
+        packed = [([(m.packed, bias) for m, bias in layers], *rest) for layers, *rest in blocks]
+        return partial(self._native.run_blocks, self._native.stack_blocks(packed))
 
     def _attention(
         self,

@@ -12,6 +12,7 @@ from .cache.prefixes import PrefixStore
 from .cache.setup import files_stamp, setup_key
 from .errors import LoadError
 from .models import Checkpoint, Model, Segment, catalog, load_model
+from .models.seam import bytes_saved, unpacked_layers
 from .models.tree_model import TreeModel
 from .models.vision import Encoder, image_format
 from .options import Options
@@ -59,14 +60,17 @@ class LoadedModel:
         backend.trials.close()
         holders: list[Model | Drafter] = [target, *self.drafters]
         # The weights go by their headers, since MLX's count also moves as other models are freed.
-        weights, footprints = self._choice.memory.weights, [h.footprint for h in holders]
-        self.memory = memory = self._plan_memory(fit, weights, footprints)
+        weights = self._choice.memory.weights - bytes_saved(target.module)
+        self.memory = memory = self._plan_memory(fit, weights, [h.footprint for h in holders])
         memory.require_room()
         if memory.capacity < memory.context:
             limit = size_text(memory.limit)
             log.warning("%s of memory holds %d tokens of context", limit, memory.capacity)
         family = image_format(checkpoint) if type(target) is TreeModel else None
         self.encoder = Encoder(family, backend) if family else None
+        slow = unpacked_layers(target.module) if backend.traits.packs_weights else {}
+        for kind, paths in slow.items():
+            log.warning("%s layers have no kernel, so they run on MLX's slow ops: %s", kind, paths)
         self.row_counts = range(1, MAX_ROWS + 1)
         self.info = ModelInfo(
             checkpoint.name,
@@ -78,6 +82,7 @@ class LoadedModel:
             backend.fallbacks,
             recommended(checkpoint.folder, catalog.preset_for(checkpoint.name)),
             family,
+            slow,
         )
         self.special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._rewinds = rewinds = all(holder.rewinds for holder in holders)

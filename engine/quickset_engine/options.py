@@ -35,8 +35,8 @@ class Options:
         for name, value in ("rows", self.rows), ("max_batch", self.max_batch):
             if value is not None and not 1 <= value <= MAX_ROWS:
                 raise LoadError(f"{name} must be between 1 and {MAX_ROWS}, not {value}")
-        if self.quantize not in (None, 4, 8):
-            raise LoadError(f"quantize must be 4 or 8, not {self.quantize}")
+        if self.quantize not in (None, 2, 3, 4, 5, 6, 8):
+            raise LoadError(f"quantize must be 2 to 6, or 8, not {self.quantize}")
         if self.kv_bits not in (None, 8):
             raise LoadError(f"kv_bits must be 8, not {self.kv_bits}")
         if self.disk_cache < 0:

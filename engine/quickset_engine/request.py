@@ -65,6 +65,7 @@ class ModelInfo:
     fallbacks: dict[str, str]  # op -> why its kernel is not in use
     sampling: Sampling  # that the model's makers recommend
     vision: ImageFormat | None = None  # if it takes images
+    slow_layers: dict[str, str] = field(default_factory=dict)  # kind -> paths: they have no kernel
 
     def admit(self, request: Request) -> None:
         """Raise `RequestError` unless the model can serve the request."""

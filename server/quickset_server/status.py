@@ -37,6 +37,7 @@ class Status:
             "drafter": info.drafter,
             "kernels": info.kernels,
             "kernel_fallbacks": info.fallbacks,
+            "slow_layers": info.slow_layers,
             "models": [*map(self._condition, self._worker.models.values())],
         }
         return JSONResponse(report, 503 if trouble else 200)

@@ -1,5 +1,6 @@
 """Each instruction set that this machine can run, against the reference ops."""
 
+import copy
 import platform
 import subprocess
 import sys
@@ -17,6 +18,9 @@ from quickset_engine.tree import Tree
 
 pytestmark = pytest.mark.cpu_kernels
 DTYPES = [mx.bfloat16, mx.float16, mx.float32]
+BITS = 2, 3, 4, 5, 6, 8
+FORMATS = [(group, bits, "affine") for group in (32, 64, 128) for bits in BITS]
+FORMATS += [(32, 4, "mxfp4"), (16, 4, "nvfp4"), (32, 8, "mxfp8")]
 
 
 @pytest.fixture(scope="module", params=["native", "haswell", "x86-64"])
@@ -61,23 +65,53 @@ def test_conversions_round_as_mlx_does(kernels, dtype):
         np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-35)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("bits", "group"), [(4, 32), (4, 64), (4, 128), (8, 32), (8, 64)])
-def test_quantised_matmul_is_close_and_ignores_the_row_count(kernels, dtype, bits, group):
+def test_narrowed_weights_lose_nothing(kernels):
     rng = np.random.default_rng(0)
-    words, *affine = mx.quantize(normal(rng, dtype, 70, 1152), group, bits)
-    weight = mx.dequantize(words, *(part.astype(mx.float32) for part in affine), group, bits)
-    matrix, x = kernels.matrix(words, tuple(affine), bits), normal(rng, dtype, 40, 1152)
+    weight = np.array(normal(rng, mx.bfloat16, 3, 70, 2501).view(mx.uint16))
+    odd = [0, 0x8000, 1, 0x807F, 0x0080, 0x7F7F, 0x7F80, 0xFF80, 0x4F00]
+    weight.flat[rng.choice(weight.size, 900, replace=False)] = odd * 100
+    weight[2, -1, -1] = weight[0, 0, 0] = 0
+    before = mx.get_active_memory()
+    matrix = kernels.matrix(mx.array(weight).view(mx.bfloat16).flatten(0, 1))
+    mx.synchronize()
+    assert mx.get_active_memory() - before < 0.83 * weight.nbytes  # padding included
+    unpacked = matrix.rows(mx.arange(210)).view(mx.uint16)
+    np.testing.assert_array_equal(np.array(unpacked), weight.reshape(210, -1))
+
+
+def test_narrowing_changes_no_product(kernels):
+    rng = np.random.default_rng(0)
+    weight, x = normal(rng, mx.bfloat16, 2, 70, 2501), normal(rng, mx.bfloat16, 15, 2501)
+    weight[1, 33, ::50] *= 1000
+    too_many_outliers = mx.concatenate([weight[1], mx.zeros_like(weight[1])])
+    expected = kernels.matrix(too_many_outliers).apply(x)[:, :70]
+    assert mx.array_equal(kernels.matrix(weight[1]).apply(x), expected)
+    chosen = kernels.matrix(weight).gather(x[:, None], mx.ones(15, mx.int32))
+    assert mx.array_equal(chosen[:, 0], expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("group", "bits", "mode"), FORMATS)
+def test_quantised_matmul_is_close_and_ignores_the_row_count(kernels, dtype, group, bits, mode):
+    rng = np.random.default_rng(0)
+    sizes = mx.array(np.geomspace(0.01, 1, 70, dtype=np.float32))[:, None].astype(dtype)
+    words, *scales = mx.quantize(normal(rng, dtype, 70, 1152) * sizes, group, bits, mode)
+    wide = [part.astype(mx.float32) for part in scales] if mode == "affine" else scales
+    weight = mx.dequantize(words, *wide, group_size=group, bits=bits, mode=mode)
+    matrix, x = kernels.matrix(words, tuple(scales), bits, mode), normal(rng, dtype, 40, 1152)
     x[3], x[4, :64] = 0, 0
+    assert matrix.apply(x).dtype == dtype
     whole, exact = floats(matrix.apply(x)), floats(x) @ floats(weight).T
-    rounding = mx.finfo(dtype).eps / 2 + {4: 8e-3, 8: 4e-5}[bits]
-    assert (whole - exact).std() < rounding * exact.std()
+    rounding = mx.finfo(dtype).eps / 2 + (4e-5 if bits == 8 else 1e-2)
+    assert ((whole - exact).std(axis=0) < rounding * exact.std(axis=0) * 1.5).all()
+    assert (whole - exact).std() < (rounding if bits == 8 else rounding - 2e-3) * exact.std()
     for rows in range(1, 27):
         np.testing.assert_array_equal(floats(matrix.apply(x[-rows:])), whole[-rows:])
-    assert mx.allclose(matrix.rows(mx.arange(70)), weight.astype(dtype), atol=1e-6)
+    unpacked = matrix.rows(mx.arange(70))
+    assert mx.allclose(unpacked, weight.astype(unpacked.dtype), atol=1e-6)
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", BITS)
 def test_the_largest_quantised_sums_do_not_overflow(kernels, bits):
     words = mx.array([[0] * 2 * bits, [2**32 - 1] * 2 * bits], mx.uint32)
     matrix = kernels.matrix(words, (mx.ones((2, 1)), mx.zeros((2, 1))), bits)
@@ -86,7 +120,7 @@ def test_the_largest_quantised_sums_do_not_overflow(kernels, bits):
     np.testing.assert_allclose(result, [[0, largest], [0, -largest]], atol=0.01)
 
 
-@pytest.mark.parametrize("bits", [0, 4, 8])
+@pytest.mark.parametrize("bits", [0, 3, 4, 8])
 def test_experts_give_what_each_would_alone(kernels, bits):
     rng = np.random.default_rng(0)
     weights, x = normal(rng, mx.bfloat16, 5, 37, 128), normal(rng, mx.bfloat16, 9, 1, 1, 128)
@@ -131,6 +165,21 @@ def test_attention_is_right_and_depends_on_the_path_alone(kernels, seed):
         assert mx.array_equal(alone[:, :, 0], out[:, :, row])
 
 
+def test_a_buffer_is_changed_in_place_unless_it_is_shared(kernels):
+    def address(array):
+        return np.asarray(array).ctypes.data
+
+    buffer = mx.arange(24.0).reshape(1, 2, 6, 2) + 0
+    before = np.array(buffer)
+    moved = kernels.move_slots(copy.copy(buffer), 1, [0, 2, 4])
+    np.testing.assert_array_equal(np.array(moved), before[:, :, [0, 1, 3, 5, 4, 5]])
+    np.testing.assert_array_equal(np.array(buffer), before)
+    mx.synchronize()
+    where = address(moved)
+    moved = kernels.move_slots(moved, 0, [1])
+    assert address(moved) == where
+
+
 def test_wrong_shapes_are_refused_before_a_kernel_runs(kernels):
     with pytest.raises(ValueError, match="does not fit"):
         kernels.matrix(mx.ones((4, 8))).apply(mx.ones((1, 9)))
@@ -149,7 +198,7 @@ native = build.load_extension(pathlib.Path({str(home / "kernels")!r}), "-march=n
 rng = np.random.default_rng(0)
 w, q, k = (mx.array(rng.standard_normal(s)) for s in [(300, 64), (1, 6, 30, 64), (1, 1, 230, 64)])
 out = native.attention(q, k, k, mx.arange(-1, 29) // 2, 200, 0.1, 0, None)
-print(hashlib.sha256(np.array(native.matmul(native.pack(w, (), 0), out))).hexdigest())
+print(hashlib.sha256(np.array(native.matmul(native.pack(w, (), 0, ""), out))).hexdigest())
 """
     digests = {subprocess.check_output([sys.executable, "-c", program, n]) for n in ("1", "2", "7")}
     assert len(digests) == 1

@@ -1,10 +1,10 @@
 // Attention for the rows of a tree: each sees the history, its ancestors and itself.
 //
-// A row gets the very bits that it would get as the next token of a plain sequence:
+// For the scores, lanes run over the queries. So keys are read as they are stored, and the softmax
+// needs no sum across lanes. A row gets the very bits that it would get in a plain sequence:
 //   - a score is a sum over the head's dimensions, wherever its key is stored;
-//   - the softmax runs over the row's own keys, moved together into position order;
-//   - values are summed in slot order, which is position order along any path, and the slots of
-//     other branches have weight zero, which changes no sum.
+//   - weights and values are summed in slot order, which is position order along any path, and the
+//     slots of other branches have weight zero, which changes no sum.
 #include "functions.h"
 #include "threads.h"
 #include "tile.h"
@@ -12,229 +12,285 @@
 namespace quickset {
 namespace {
 
-constexpr int kQueriesPerTask = 48;
-constexpr int kAhead = 4 * kPanel;  // slots
+constexpr int kSlots = 4 * kTileRows;  // of a block, which stays in L1
+constexpr int kAhead = 2 * kSlots;
 
-template <int Half, size_t... Lane>
-QUICKSET_INLINE Vec interleave(Vec a, Vec b, std::index_sequence<Lane...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, (Half * kLanes / 2 + Lane / 2 + Lane % 2 * kLanes)...);
-#else
-  return __builtin_shuffle(a, b, Ints{(Half * kLanes / 2 + Lane / 2 + Lane % 2 * kLanes)...});
-#endif
-}
+// A node of the tree. Walked depth first, its subtree has the numbers from `number` up to `end`.
+struct Node {
+  int depth = 0, number = 0, end = 1;
+};
 
-QUICKSET_INLINE void transpose(Vec (&rows)[kLanes]) {
-  constexpr auto lanes = std::make_index_sequence<kLanes>{};
-  QUICKSET_UNROLL for (int stage = 1; stage < kLanes; stage *= 2) {
-    Vec mixed[kLanes];
-    QUICKSET_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
-      mixed[2 * i] = interleave<0>(rows[i], rows[i + kLanes / 2], lanes);
-      mixed[2 * i + 1] = interleave<1>(rows[i], rows[i + kLanes / 2], lanes);
-    }
-    QUICKSET_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+std::vector<Node> numbered(const int32_t* parents, int count) {
+  std::vector<Node> nodes(count);
+  std::vector<int> sizes(count, 1);
+  for (int i = count - 1; i > 0; --i) sizes[parents[i]] += sizes[i];
+  for (int i = 1; i < count; ++i) {
+    Node& parent = nodes[parents[i]];
+    nodes[i] = {parent.depth + 1, parent.end, parent.end + 1};
+    parent.end += sizes[i];
   }
+  return nodes;
 }
 
-// Copies a ragged panel into kPanel rows of `width`, so that whole vectors can be read from it.
+// The slots of one head's keys or values.
 template <class T>
-const T* padded(const T* from, int slots, int dim, int width) {
-  if (slots == kPanel && dim == width) return from;
-  static thread_local std::vector<T> buffer;
-  buffer.assign(kPanel * width, T{});
-  for (int s = 0; s < slots; ++s) std::copy_n(from + s * dim, dim, &buffer[s * width]);
-  return buffer.data();
-}
+struct Slots {
+  const T* data;
+  int dim;
 
-// 8-bit slots become floats on the way.
-const float* padded(const int8_t* from, int slots, int dim, int width) {
-  using Bytes = int8_t __attribute__((vector_size(kLanes)));
-  static thread_local std::vector<float> buffer;
-  float* to = scratch(buffer, kPanel * width);
-  if (slots < kPanel || dim < width) std::fill_n(to, kPanel * width, 0.0f);
-  for (int s = 0; s < slots; ++s, from += packed_width(dim)) {
-    const auto scale = [&](int d) { return read<float>(from + dim + d / kSlotGroup * 4); };
-    int d = 0;
-    for (; d + kLanes <= dim; d += kLanes) {
-      const Ints whole = __builtin_convertvector(read<Bytes>(from + d), Ints);
-      store(to + s * width + d, __builtin_convertvector(whole, Vec) * scale(d));
-    }
-    for (; d < dim; ++d) to[s * width + d] = from[d] * scale(d);
+  int stride() const { return std::is_same_v<T, int8_t> ? packed_width(dim) : dim; }
+  const T* at(int slot) const { return data + size_t(slot) * stride(); }
+
+  // What to fetch while using this slot. Past the end that would only waste bandwidth.
+  const char* ahead(int slot, int end) const {
+    return reinterpret_cast<const char*>(at(slot + kAhead < end ? slot + kAhead : slot));
   }
-  return to;
-}
 
-template <class T>
-constexpr int slot_width(int dim) {
-  return std::is_same_v<T, int8_t> ? packed_width(dim) : dim;
-}
+  void fetch_first(int begin, int end) const {
+    const char* from = reinterpret_cast<const char*>(at(begin));
+    const size_t bytes = std::min(kAhead, end - begin) * stride() * sizeof(T);
+    for (size_t i = 0; i < bytes; i += kLine) __builtin_prefetch(from + i, 0, 2);
+  }
 
-// [kPanel][width] to floats [width][kPanel]. Two bf16 make the journey as one word.
-template <class T>
-void transpose_panel(const T* from, int width, float* to) {
-  constexpr bool kPairs = std::is_same_v<T, bf16>;
-  for (int s = 0; s < kPanel; s += kLanes) {
-    for (int d = 0; d < width; d += kPairs ? 2 * kLanes : kLanes) {
-      Vec square[kLanes];
-      QUICKSET_UNROLL for (int i = 0; i < kLanes; ++i) {
-        const T* row = from + (s + i) * width + d;
-        square[i] = kPairs ? read<Vec>(row) : load(row);
-      }
-      transpose(square);
-      QUICKSET_UNROLL for (int i = 0; i < kLanes; ++i) {
-        if constexpr (kPairs) {
-          store(to + (d + 2 * i) * kPanel + s, Vec(Words(square[i]) << 16));
-          store(to + (d + 2 * i + 1) * kPanel + s, Vec(Words(square[i]) & 0xffff0000));
-        } else {
-          store(to + (d + i) * kPanel + s, square[i]);
-        }
+  // As rows of whole panels, padded with zeros.
+  const float* as_floats(int first, int count) const {
+    const int width = round_up(dim, kPanel);
+    static thread_local std::vector<float> buffer;
+    float* to = scratch(buffer, kSlots * width);
+    for (int s = 0; s < count; ++s)
+      for (int d = 0; d < width; d += kLanes) store(to + s * width + d, lanes(at(first + s), d));
+    return to;
+  }
+
+  QUICKSET_INLINE Vec lanes(const T* slot, int d) const {
+    if (d >= dim) return Vec{};
+    if constexpr (std::is_same_v<T, int8_t>)
+      return load(slot + d, dim - d) * read<float>(slot + dim + d / kSlotGroup * 4);
+    else
+      return load(slot + d, dim - d);
+  }
+};
+
+// Words [slots][stride] of keys against words [depth][queries] of queries.
+template <int Rows, int Vectors, bool Pairs>
+__attribute__((noinline)) void score_tile(const float* keys, size_t stride, const float* queries,
+                                          int depth, float* scores, Prefetcher ahead) {
+  Vec sums[Rows][Vectors] = {};
+  for (int d = 0; d < depth; ++d, queries += Vectors * kLanes) {
+    ahead.advance<kLine>();
+    QUICKSET_UNROLL for (int r = 0; r < Rows; ++r) {
+      const Vec key = Vec(Ints{} + read<int32_t>(keys + r * stride + d));
+      QUICKSET_UNROLL for (int v = 0; v < Vectors; ++v) {
+        const Vec query = load(queries + v * kLanes);
+        if constexpr (Pairs)
+          sums[r][v] = accumulate_pairs(sums[r][v], query, key);
+        else
+          sums[r][v] = accumulate(sums[r][v], query, key);
       }
     }
   }
-}
-
-struct Matrix {
-  float* data;
-  size_t stride;
-
-  float* operator[](int row) const { return data + row * stride; }
-  Matrix from_column(int column) const { return {data + column, stride}; }
-};
-
-// w[depth][kPanel], and the stored slots to fetch while it is being used.
-template <class W, class Stored>
-struct Operand {
-  const W* w;
-  int stride, depth;
-  const Stored* ahead;
-};
-
-template <class W, class Stored>
-Operand(const W*, int, int, const Stored*) -> Operand<W, Stored>;
-
-template <int Rows, class W, class Stored>
-__attribute__((noinline)) void add_tile(Matrix sums, Matrix x, Operand<W, Stored> o,
-                                        Prefetcher ahead) {
-  Tile<Rows> tile(sums.data, sums.stride);
-  for (int i = 0; i < o.depth; ++i, o.w += o.stride) {
-    ahead.advance<kPanel * sizeof(Stored)>();
-    tile.add(x.data + i, x.stride, load(o.w), load(o.w + kLanes));
-  }
-  tile.save(sums.data, sums.stride);
-}
-
-// sums[rows][kPanel] += x[rows][depth] @ w
-template <class W, class Stored>
-void add_product(Matrix sums, Matrix x, Operand<W, Stored> o, int rows) {
-  const int share = ceil_div(64, ceil_div(rows, kTileRows));
-  for (int first = 0; first < rows; first += kTileRows, o.ahead += o.depth * kPanel * share / 64) {
-    const Prefetcher ahead{reinterpret_cast<const char*>(o.ahead), share};
-    with_height(std::min(kTileRows, rows - first), [&](auto height) {
-      add_tile<height()>({sums[first], sums.stride}, {x[first], x.stride}, o, ahead);
-    });
+  QUICKSET_UNROLL for (int r = 0; r < Rows; ++r) {
+    QUICKSET_UNROLL for (int v = 0; v < Vectors; ++v)
+        store(scores + (r * Vectors + v) * kLanes, sums[r][v]);
   }
 }
 
-// Turns the scores of `node`, for the slots from `begin` to `end`, into unnormalised weights, and
-// returns their sum. The tree's first `trunk` nodes are a chain, so they need no moving.
-float weigh(const Attention& a, int trunk, int node, int window, float sink, float* scores,
-            int begin, int end) {
-  static thread_local std::vector<int> branch;  // the path beyond the trunk, deepest node first
-  branch.clear();
-  for (; node >= trunk; node = a.parents[node]) branch.push_back(a.past + node - begin);
-  const int fork = a.past + node + 1 - begin, length = branch.size(), last = fork + length;
-  const int first = window ? std::max(0, last - window) : 0;
+// One panel of some queries' sums gains weights [slots][width] times values [slots][stride].
+struct Mixing {
+  float* sums;
+  const float* weights;
+  int slots, width, stride;
+  Prefetcher ahead;
+};
 
-  for (int i = 0; i < length; ++i) scores[fork + i] = scores[branch[length - 1 - i]];
-  float* seen = scores + first;
-  for (int i = 0, count = last - first; a.softcap && i < count; i += kLanes)
-    store(seen + i, tanh(load(seen + i, count - i) / a.softcap) * a.softcap, count - i);
-  const float peak = std::max(sink, max_of(seen, last - first));
-  const float sum = exponentiate(seen, last - first, peak, 1, seen) + std::exp(sink - peak);
-  std::fill(scores, seen, 0.0f);
-  std::fill(scores + last, scores + end - begin, 0.0f);
-  for (int i = 0; i < length; ++i) std::swap(scores[last - 1 - i], scores[branch[i]]);
-  return sum;
+template <int Rows, class V>
+__attribute__((noinline)) void mix_tile(Mixing m, const V* values) {
+  Tile<Rows> tile(m.sums, m.stride);
+  for (int s = 0; s < m.slots; ++s, values += m.stride, m.weights += m.width) {
+    m.ahead.advance<kPanel * sizeof(V)>();
+    tile.add(m.weights, 1, load(values), load(values + kLanes));
+  }
+  tile.save(m.sums, m.stride);
 }
 
-// The queries of one K/V head, numbered row by row, from `first` on.
+// Up to kPanel queries of one K/V head. They are numbered row by row, and these begin at `first`.
+template <int Vectors>
+class Task {
+ public:
+  Task(const Attention& a, const Node* nodes, int kv_head, int first, int count)
+      : a_(a), nodes_(nodes), kv_head_(kv_head), first_(first), count_(count) {
+    static thread_local std::vector<float> buffer;
+    begin_ = a.window ? std::max(0, a.past + 1 - a.window) : 0;
+    end_ = a.past + node(count - 1) + 1;
+    scores_ = scratch(buffer, size_t(end_ - begin_) * kWidth);
+  }
+
+  template <class T>
+  void run(Buffer queries, const T* keys, const T* values, Buffer sinks, Buffer out) {
+    const Slots<T> stored{keys, a_.key_dim}, mixed{values, a_.value_dim};
+    stored.fetch_first(begin_, end_), mixed.fetch_first(begin_, end_);
+    for (int q = 0; q < kWidth; ++q) {
+      const int own = std::min(q, count_ - 1), window = a_.reach ? a_.reach[row(own)] : a_.window;
+      const Node query = nodes_[node(own)];
+      float sink = -INFINITY;
+      if (sinks.data) read_floats(sinks, head(own), 1, &sink);
+      const int v = q / kLanes, lane = q % kLanes;
+      numbers_[v][lane] = query.number, sinks_[v][lane] = peaks_[v][lane] = sink;
+      earliest_[v][lane] = window ? a_.past + query.depth + 1 - window : 0;
+    }
+    if constexpr (kHasPairs && std::is_same_v<T, bf16>) {
+      const bool pairs = queries.dtype == Dtype::bf16 && a_.key_dim % 2 == 0;
+      pairs ? score<true>(queries, stored) : score<false>(queries, stored);
+    } else {
+      score<false>(queries, stored);
+    }
+    mix(mixed, out);
+  }
+
+ private:
+  static constexpr int kWidth = Vectors * kLanes;
+
+  int group() const { return a_.heads / a_.kv_heads; }
+  int head(int q) const { return kv_head_ * group() + (first_ + q) % group(); }
+  int row(int q) const { return (first_ + q) / group(); }
+  int node(int q) const { return a_.nodes - a_.rows + row(q); }
+  size_t index(int q) const { return size_t(head(q)) * a_.head_rows + row(q); }
+  float* scores(int slot) const { return scores_ + size_t(slot - begin_) * kWidth; }
+
+  // With Pairs, a word is two bf16 and nothing is widened.
+  template <bool Pairs, class T>
+  void score(Buffer queries, Slots<T> keys) {
+    static thread_local std::vector<float> buffer;
+    const int depth = Pairs ? keys.dim / 2 : keys.dim,
+              stride = Pairs ? depth : round_up(depth, kPanel);
+    float *turned = scratch(buffer, depth * (kWidth + 1)), *query = turned + depth * kWidth;
+    std::fill(turned, query, 0.0f);
+    for (int q = 0; q < count_; ++q) {
+      if (Pairs) std::memcpy(query, queries.as<bf16>() + index(q) * keys.dim, 4 * depth);
+      if (!Pairs) read_floats(queries, index(q) * keys.dim, depth, query);
+      for (int d = 0; d < depth; ++d) turned[d * kWidth + q] = query[d];
+    }
+    const int share = ceil_div<int>(kTileRows * keys.stride() * sizeof(T), depth);
+    for (int first = begin_; first < end_; first += kSlots) {
+      const int count = std::min(kSlots, end_ - first);
+      const float* words =
+          Pairs ? reinterpret_cast<const float*>(keys.at(first)) : keys.as_floats(first, count);
+      for (int s = 0; s < count; s += kTileRows)
+        with_height(std::min(kTileRows, count - s), [&](auto rows) {
+          score_tile<rows(), Vectors, Pairs>(words + s * stride, stride, turned, depth,
+                                             scores(first + s),
+                                             {keys.ahead(first + s, end_), share});
+        });
+      finish_scores(first, first + count);
+    }
+  }
+
+  // Scales, caps and masks them, and keeps each query's highest.
+  void finish_scores(int first, int end) {
+    const float scale = a_.scale, cap = a_.softcap;
+    const bool is_masked = a_.window || a_.reach || end > a_.past;
+    for (int v = 0; v < Vectors; ++v) {
+      Vec peak = peaks_[v];
+      float* at = scores(first) + v * kLanes;
+      for (int slot = first; slot < end; ++slot, at += kWidth) {
+        Vec score = load(at) * scale;
+        if (cap) score = tanh(score / cap) * cap;
+        if (is_masked) score = sees(v, slot) ? score : splat(-INFINITY);
+        store(at, score);
+        peak = max(score, peak);
+      }
+      peaks_[v] = peak;
+    }
+  }
+
+  QUICKSET_INLINE Ints sees(int v, int slot) const {
+    if (slot < a_.past) return earliest_[v] <= slot;
+    const Node key = nodes_[slot - a_.past];
+    return (earliest_[v] <= a_.past + key.depth) & (numbers_[v] >= key.number) &
+           (numbers_[v] < key.end);
+  }
+
+  // Turns a block of scores into unnormalised weights.
+  void weigh(int first, int count, Vec (&totals)[Vectors]) {
+    for (int v = 0; v < Vectors; ++v) {
+      Vec total = totals[v];
+      const Vec peak = peaks_[v];
+      float* at = scores(first) + v * kLanes;
+      for (int s = 0; s < count; ++s, at += kWidth) {
+        const Vec weight = exp(load(at) - peak);
+        store(at, weight);
+        total += weight;
+      }
+      totals[v] = total;
+    }
+  }
+
+  template <class T>
+  void mix(Slots<T> values, Buffer out) {
+    static thread_local std::vector<float> buffer;
+    const int stride = round_up(values.dim, kPanel);
+    float* sums = scratch(buffer, count_ * stride);
+    std::fill_n(sums, count_ * stride, 0.0f);
+    const Tiling tiling(count_);
+    const int tiles = tiling.count * stride / kPanel, bytes = kSlots * values.stride() * sizeof(T);
+    Vec totals[Vectors] = {};
+    for (int first = begin_; first < end_; first += kSlots) {
+      const int count = std::min(kSlots, end_ - first);
+      weigh(first, count, totals);
+      const auto add = [&]<class V>(const V* block) {
+        Prefetcher ahead{values.ahead(first, end_),
+                         ceil_div<int>(64 * bytes, tiles * kSlots * kPanel * sizeof(V))};
+        for (int t = 0, q = 0; t < tiling.count; q += tiling.height(t++))
+          for (int d = 0; d < stride; d += kPanel, ahead.next += bytes / tiles) {
+            const Mixing m{sums + q * stride + d, scores(first) + q, count, kWidth, stride, ahead};
+            with_height(tiling.height(t), [&](auto rows) { mix_tile<rows()>(m, block + d); });
+          }
+      };
+      if constexpr (std::is_same_v<T, int8_t>)
+        add(values.as_floats(first, count));
+      else
+        stride == values.dim ? add(values.at(first)) : add(values.as_floats(first, count));
+    }
+    for (int v = 0; v < Vectors; ++v) totals[v] += exp(sinks_[v] - peaks_[v]);
+    for (int q = 0; q < count_; ++q, sums += stride) {
+      const float total = totals[q / kLanes][q % kLanes];
+      for (int d = 0; d < stride; ++d) sums[d] /= total;
+      write_floats(sums, values.dim, out, index(q) * values.dim);
+    }
+  }
+
+  const Attention& a_;
+  const Node* nodes_;
+  const int kv_head_, first_, count_;
+  int begin_, end_;  // the slots that any of them sees
+  float* scores_;    // [slot][query]
+  Ints numbers_[Vectors], earliest_[Vectors];
+  Vec sinks_[Vectors], peaks_[Vectors];
+};
+
 template <class T>
-void attend(const Attention& a, int trunk, int kv_head, int first, int count, Buffer queries,
-            const T* keys, const T* values, Buffer sinks, Buffer out) {
-  const int group = a.heads / a.kv_heads;
-  const auto head = [&](int q) { return kv_head * group + (first + q) % group; };
-  const auto row = [&](int q) { return (first + q) / group; };
-  const auto node = [&](int q) { return a.nodes - a.rows + row(q); };
-  const int begin = a.window ? std::max(0, a.past + 1 - a.window) : 0;
-  const int end = a.past + node(count - 1) + 1;
-  const int key_stride = slot_width<T>(a.key_dim), value_stride = slot_width<T>(a.value_dim);
-
-  static thread_local std::vector<float> buffers[4];
-  const auto matrix = [](int buffer, int rows, size_t stride) {
-    return Matrix{scratch(buffers[buffer], rows * stride), stride};
-  };
-  const int key_width = round_up(a.key_dim, kPanel), value_width = round_up(a.value_dim, kPanel);
-  const Matrix scaled = matrix(0, count, key_width), sums = matrix(1, count, value_width);
-  // An odd number of cache lines per row keeps a tile's rows out of each other's cache sets.
-  const Matrix scores = matrix(2, count, round_up(end - begin, 32) + 16);
-  float* turned = matrix(3, key_width, kPanel).data;
-
-  for (int q = 0; q < count; ++q) {
-    read_floats(queries, (size_t(head(q)) * a.rows + row(q)) * a.key_dim, a.key_dim, scaled[q]);
-    for (int d = 0; d < a.key_dim; ++d) scaled[q][d] *= a.scale;
-  }
-  std::fill(scores[0], scores[count], 0.0f);
-  for (int slot = begin; slot < end; slot += kPanel) {
-    const int slots = std::min(kPanel, end - slot);
-    const T* panel = keys + size_t(slot) * key_stride;
-    transpose_panel(padded(panel, slots, a.key_dim, key_width), key_width, turned);
-    add_product(scores.from_column(slot - begin), scaled,
-                Operand<float, T>{turned, kPanel, a.key_dim, panel + kAhead * key_stride}, count);
-  }
-
-  float totals[kQueriesPerTask];
-  for (int q = 0; q < count; ++q) {
-    float sink = -INFINITY;
-    if (sinks.data) read_floats(sinks, head(q), 1, &sink);
-    const int window = a.reach ? a.reach[row(q)] : a.window;
-    totals[q] = weigh(a, trunk, node(q), window, sink, scores[q], begin, end);
-  }
-
-  std::fill(sums[0], sums[count], 0.0f);
-  for (int slot = begin; slot < end; slot += kPanel) {
-    const int slots = std::min(kPanel, end - slot);
-    const T* panel = values + size_t(slot) * value_stride;
-    const T* ahead = panel + kAhead * value_stride;
-    const auto* dense = padded(panel, slots, a.value_dim, value_width);
-    for (int d = 0; d < value_width; d += kPanel)
-      add_product(sums.from_column(d), scores.from_column(slot - begin),
-                  Operand{dense + d, value_width, slots, ahead + d * kPanel}, count);
-  }
-  for (int q = 0; q < count; ++q) {
-    for (int d = 0; d < a.value_dim; ++d) sums[q][d] /= totals[q];
-    write_floats(sums[q], a.value_dim, out, (size_t(head(q)) * a.rows + row(q)) * a.value_dim);
-  }
+void attend(const Attention& a, const Node* nodes, int kv_head, int first, int count,
+            Buffer queries, const T* keys, const T* values, Buffer sinks, Buffer out) {
+  with_value<1, 2>(ceil_div(count, kLanes), [&](auto vectors) {
+    Task<vectors()>(a, nodes, kv_head, first, count).run(queries, keys, values, sinks, out);
+  });
 }
 
 }  // namespace
 
 void attention(const Attention& a, Buffer queries, Buffer keys, Buffer values, Buffer sinks,
                Buffer out) {
-  int trunk = 1;
-  while (trunk < a.nodes && a.parents[trunk] == trunk - 1) ++trunk;
-
+  const std::vector<Node> nodes = numbered(a.parents, a.nodes);
   const int per_head = a.rows * a.heads / a.kv_heads;
-  const int for_all_threads = std::min(per_head, ceil_div(thread_count(), a.kv_heads));
-  const int parts = std::max(ceil_div(per_head, kQueriesPerTask), for_all_threads);
+  const int size = a.kv_heads * ceil_div(per_head, kPanel) < thread_count() ? kLanes : kPanel;
+  const int parts = ceil_div(per_head, size);
   const size_t work = size_t(a.rows) * a.heads * (a.past + a.nodes) * a.key_dim;
   const auto run = [&]<class T>(T) {
+    const Slots<T> all_keys{keys.as<T>(), a.key_dim}, all_values{values.as<T>(), a.value_dim};
     parallel_for(a.kv_heads * parts, work, [&](int task) {
-      const int kv_head = task / parts, part = task % parts;
-      const int first = part * per_head / parts, count = (part + 1) * per_head / parts - first;
-      const size_t slot = size_t(kv_head) * a.capacity;
-      attend(a, trunk, kv_head, first, count, queries,
-             keys.as<T>() + slot * slot_width<T>(a.key_dim),
-             values.as<T>() + slot * slot_width<T>(a.value_dim), sinks, out);
+      const int kv_head = task / parts, first = task % parts * size, slot = kv_head * a.capacity;
+      attend(a, nodes.data(), kv_head, first, std::min(size, per_head - first), queries,
+             all_keys.at(slot), all_values.at(slot), sinks, out);
     });
   };
   keys.dtype == Dtype::i8 ? run(int8_t{}) : with_type(keys.dtype, run);
@@ -247,7 +303,7 @@ void attend_texts(std::span<const int> lengths, int heads, int dim, Buffer queri
     size_t start;  // of the head, in the text's first row
     int length, first, count;
   };
-  constexpr int kRowsPerTask = 8 * kQueriesPerTask;
+  constexpr int kRowsPerTask = 384;
   const size_t stride = size_t(heads) * dim;
   std::vector<Task> tasks;
   size_t row = 0, work = 0;
@@ -269,36 +325,21 @@ void attend_texts(std::span<const int> lengths, int heads, int dim, Buffer queri
     };
     float *k = gathered(0, keys, 0, t.length), *v = gathered(1, values, 0, t.length);
     float *q = gathered(2, queries, t.first, t.count), *mixed = scratch(buffers[3], t.count * dim);
-    const int32_t root = -1;
+    const Node root;
     const Attention a{.heads = t.count,
                       .kv_heads = 1,
                       .key_dim = dim,
                       .value_dim = dim,
                       .rows = 1,
+                      .head_rows = 1,
                       .capacity = t.length,
                       .past = t.length - 1,
                       .nodes = 1,
-                      .parents = &root,
                       .scale = 1 / std::sqrt(float(dim))};
-    for (int first = 0; first < t.count; first += kQueriesPerTask)
-      attend(a, 1, 0, first, std::min(kQueriesPerTask, t.count - first), {q}, k, v, {}, {mixed});
+    for (int first = 0; first < t.count; first += kPanel)
+      attend(a, &root, 0, first, std::min(kPanel, t.count - first), {q}, k, v, {}, {mixed});
     for (int r = 0; r < t.count; ++r)
       write_floats(mixed + r * dim, dim, out, t.start + (t.first + r) * stride);
-  });
-}
-
-void pack_slots(Buffer x, int slots, int dim, Buffer out) {
-  parallel_for(slots, size_t(slots) * dim * 4, [&](int slot) {
-    int8_t* to = out.as<int8_t>() + size_t(slot) * packed_width(dim);
-    for (int first = 0; first < dim; first += kSlotGroup) {
-      const int count = std::min(kSlotGroup, dim - first);
-      float group[kSlotGroup], peak = 1e-30f;
-      read_floats(x, size_t(slot) * dim + first, count, group);
-      for (int i = 0; i < count; ++i) peak = std::max(peak, std::abs(group[i]));
-      const float scale = peak / 127;
-      for (int i = 0; i < count; ++i) to[first + i] = int8_t(std::nearbyint(group[i] / scale));
-      std::memcpy(to + dim + first / kSlotGroup * 4, &scale, 4);
-    }
   });
 }
 

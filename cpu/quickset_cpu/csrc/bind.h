@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -14,10 +15,40 @@ namespace quickset {
 using mx::array;
 using Optional = std::optional<array>;
 
+struct Matrix {
+  array storage;  // evaluated, so that `packed` can point into it
+  Packed packed;
+};
+
 void bind_matrices(nanobind::module_& m);
+void bind_layers(nanobind::module_& m);
 
 inline void require(bool holds, const char* otherwise) {
   if (!holds) throw std::invalid_argument(otherwise);
+}
+
+// Capsules in the place of classes, which only one build in a process could register.
+template <class T>
+nanobind::capsule sealed(T value) {
+  return {new T(std::move(value)), typeid(T).name(),
+          [](void* held) noexcept { delete static_cast<T*>(held); }};
+}
+
+template <class T>
+const T& opened(const nanobind::capsule& capsule) {
+  return *static_cast<const T*>(capsule.data(typeid(T).name()));
+}
+
+inline Rope rope_for(int width, int dims, bool interleaved, std::optional<float> base, float scale,
+                     const Optional& periods) {
+  require(dims > 0 && dims % 2 == 0 && dims <= width, "rope: wrong dims");
+  require(periods ? periods->size() == size_t(dims / 2) : base.has_value(),
+          "rope: needs a base, or one frequency per pair");
+  return {.width = width,
+          .dims = dims,
+          .interleaved = interleaved,
+          .base = base.value_or(0),
+          .scale = scale};
 }
 
 inline const array& floats(const array& a) {

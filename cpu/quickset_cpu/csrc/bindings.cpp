@@ -20,6 +20,7 @@ array attention_op(const array& queries, const array& keys, const array& values,
                         .key_dim = dim(keys),
                         .value_dim = dim(values),
                         .rows = queries.shape(2),
+                        .head_rows = queries.shape(2),
                         .capacity = keys.shape(2),
                         .past = past,
                         .nodes = int(parents.size()),
@@ -57,16 +58,8 @@ array pack_slots_op(const array& x) {
 array rope_op(const array& x, const array& positions, int dims, bool interleaved,
               std::optional<float> base, float scale, const Optional& periods) {
   require(x.ndim() >= 2 && positions.size() == size_t(x.shape(-2)), "rope: one position per row");
-  require(dims > 0 && dims % 2 == 0 && dims <= x.shape(-1), "rope: wrong dims");
-  require(periods ? periods->size() == size_t(dims / 2) : base.has_value(),
-          "rope: needs a base, or one frequency per pair");
-  const Rope shape{.heads = rows_of(x) / std::max(1, x.shape(-2)),
-                   .rows = x.shape(-2),
-                   .width = x.shape(-1),
-                   .dims = dims,
-                   .interleaved = interleaved,
-                   .base = base.value_or(0),
-                   .scale = scale};
+  Rope shape = rope_for(x.shape(-1), dims, interleaved, base, scale, periods);
+  shape.rows = x.shape(-2), shape.heads = rows_of(x) / std::max(1, shape.rows);
   return launch("rope", x.shape(), x.dtype(),
                 with_optional({floats(x), mx::astype(positions, mx::int32)}, periods, mx::float32),
                 [=](const Buffers& in, const Buffers& out) {
@@ -115,10 +108,10 @@ array attend_texts_op(const array& queries, const array& keys, const array& valu
               std::accumulate(lengths.begin(), lengths.end(), int64_t{}) == queries.shape(0),
           "attend_texts: the lengths do not add up to the rows");
   const int dim = queries.shape(1) / heads;
-  return launch(
-      "attend_texts", queries.shape(), queries.dtype(),
-      {floats(queries), floats(keys), floats(values)},
-      [=](auto& in, auto& out) { attend_texts(lengths, heads, dim, in[0], in[1], in[2], out[0]); });
+  return launch("attend_texts", queries.shape(), queries.dtype(),
+                {floats(queries), floats(keys), floats(values)}, [=](auto& in, auto& out) {
+                  attend_texts(lengths, heads, dim, in[0], in[1], in[2], out[0]);
+                });
 }
 
 array swiglu_op(const array& gate, const array& x) {
@@ -229,6 +222,7 @@ NB_MODULE(quickset_native, m) {
   m.def("instruction_set", instruction_set);
   m.def("start_threads", start_threads);
   bind_matrices(m);
+  bind_layers(m);
   m.def("attention", attention_op, "queries"_a, "keys"_a, "values"_a, "parents"_a, "past"_a,
         "scale"_a, "window"_a, "sinks"_a.none(), "softcap"_a = 0.0f, "reach"_a = nanobind::none());
   m.def("pack_slots", pack_slots_op);

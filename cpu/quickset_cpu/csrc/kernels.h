@@ -5,7 +5,6 @@
 // order, and the build forbids the compiler to fuse or reorder arithmetic (-ffp-contract=off).
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -13,6 +12,8 @@
 namespace quickset {
 
 enum class Dtype { bf16, f16, f32, i8 };
+
+constexpr int size_of(Dtype dtype) { return dtype == Dtype::f32 ? 4 : dtype == Dtype::i8 ? 1 : 2; }
 
 struct Buffer {
   void* data = nullptr;  // null for an optional argument that was left out
@@ -22,6 +23,8 @@ struct Buffer {
   T* as() const {
     return static_cast<T*>(data);
   }
+
+  Buffer operator+(size_t items) const { return {as<char>() + items * size_of(dtype), dtype}; }
 };
 
 const char* instruction_set();
@@ -29,11 +32,16 @@ void start_threads(int count);
 
 constexpr int kMaxGroup = 64;
 
+// `narrowed` is bf16 in 12 bits. `bytes` is affine with a byte for each weight of under 8 bits.
+enum class Format { floats, narrowed, affine, bytes, mxfp4, nvfp4, mxfp8 };
+
 // Weights [experts, outputs, inputs], stored in the order in which matmul reads them.
 struct Packed {
   Buffer buffer;  // has the type of the weights, or of their scales
   int experts, outputs, inputs;
-  int bits, group;  // 0 unless quantised
+  Format format;
+  int bits, group;     // per weight, and the inputs of one step
+  int base, outliers;  // of narrowed weights: the lowest exponent, and how many do not fit
 };
 
 struct Projection {
@@ -42,21 +50,12 @@ struct Projection {
   int expert = 0;
 };
 
-std::array<int, 2> packed_shape(Packed weight);  // with room for padding and alignment
-void pack(Buffer weight, Buffer scales, Buffer biases, Packed out);
+Packed narrowest(Buffer weight, Packed as_bf16);  // narrowed, if these weights allow it
+size_t packed_bytes(Packed weight);               // with room for padding and alignment
+void pack(Buffer weight, std::span<const Buffer> scales_and_biases, Packed out);
 void unpack_rows(Packed weight, const int32_t* ids, int count, Buffer out);
 void matmul(Buffer x, int rows, std::span<const Projection> projections);
 void matmul_experts(Buffer x, int rows, const int32_t* experts, Packed weight, Buffer out);
-
-struct DenseBlock {
-  int rows, width, head_dim;
-  float eps;
-  Buffer x = {}, norm = {};
-};
-
-void project_heads(const DenseBlock& block, std::span<Projection> qkv, const Buffer* out);
-void feed_forward(const DenseBlock& block, Buffer attended, std::span<Projection> mix_gate_up_down,
-                  Buffer out);
 
 // An 8-bit slot of keys or values: `dim` signed bytes, and then a float scale for each 64.
 constexpr int kSlotGroup = 64;
@@ -66,10 +65,14 @@ constexpr int packed_dim(int width) {
 }
 
 void pack_slots(Buffer x, int slots, int dim, Buffer out);
+// In each head, slot start + i gets what slot start + rows[i] holds.
+void move_slots(Buffer buffer, int heads, int capacity, int width, int start,
+                std::span<const int> rows);
 
 struct Attention {
   int heads, kv_heads, key_dim, value_dim;
   int rows;                // the queries: the last `rows` nodes of the tree
+  int head_rows;           // from one head to the next, in the queries and the output
   int capacity;            // slots per head in keys and values
   int past;                // slots of history; node i is in slot past + i
   int nodes;               // of the whole tree
@@ -82,6 +85,9 @@ struct Attention {
 
 void attention(const Attention& shape, Buffer queries, Buffer keys, Buffer values, Buffer sinks,
                Buffer out);
+
+// Puts the keys or the values of a tree's rows into their slots.
+void store_slots(const Attention& shape, Buffer rows, Buffer buffer);
 
 // Texts end to end, as [rows, heads * dim]. A row sees all of its own text, and no other.
 void attend_texts(std::span<const int> lengths, int heads, int dim, Buffer queries, Buffer keys,
@@ -102,6 +108,29 @@ void add_norm(Buffer x, Buffer y, int rows, int width, Buffer weight, Buffer bia
               Buffer out);
 void gelu(Buffer x, int rows, int width, bool tanh, Buffer out);
 void swiglu(Buffer gate, Buffer x, size_t size, Buffer out);
+
+struct DenseBlock {
+  int width, heads, kv_heads, head_dim;
+  float eps, scale;
+  float gain;            // of the dims that turn, as in YaRN
+  Rope rope;             // with no dims, if the layer has none
+  Buffer norms[4];       // before attention and before the MLP; then any for q's and k's heads
+  Projection layers[7];  // q, k, v, attention's output, gate, up, down
+};
+
+// One sequence's share of the rows, and its cache.
+struct Segment {
+  Attention shape;
+  Buffer keys = {}, values = {};
+};
+
+// Runs x through the blocks, in place, until the last one has stored its keys and values. It leaves
+// that block's queries, keys and values in `heads`, as [heads + 2 * kv_heads, rows, head_dim].
+// `segments` is [block][sequence].
+void begin_blocks(std::span<const DenseBlock> blocks, Buffer x, int rows, const int32_t* positions,
+                  const float* query_factors, std::span<const Segment> segments, Buffer heads);
+void end_block(const DenseBlock& block, Buffer x, int rows, Buffer heads,
+               std::span<const Segment> segments, Buffer out);
 
 void convolve(Buffer x, Buffer history, Buffer weight, Buffer bias, const int32_t* parents,
               int nodes, int channels, int kernel_size, Buffer out);

@@ -10,8 +10,14 @@ const char* instruction_set() {
   return "avx512-bf16";
 #elif defined(QUICKSET_AVX512)
   return "avx512";
+#elif defined(QUICKSET_AVX2) && defined(QUICKSET_VNNI)
+  return "avx2-vnni";
 #elif defined(QUICKSET_AVX2)
   return "avx2";
+#elif defined(QUICKSET_I8MM)
+  return "i8mm";
+#elif defined(QUICKSET_SDOT)
+  return "sdot";
 #else
   return "portable";
 #endif
@@ -19,13 +25,15 @@ const char* instruction_set() {
 
 void matmul(Buffer x, int rows, std::span<const Projection> projections) {
   while (!projections.empty()) {
-    const Packed first = projections[0].weight;
+    const Packed first = expanded(projections[0].weight);
     const auto differs = [&](const Projection& p) {
-      const Packed w = p.weight;
-      return w.bits != first.bits || w.group != first.group || w.buffer.dtype != first.buffer.dtype;
+      const Packed w = expanded(p.weight);
+      return w.format != first.format || w.bits != first.bits || w.group != first.group ||
+             w.buffer.dtype != first.buffer.dtype;
     };
     const size_t alike = std::ranges::find_if(projections, differs) - projections.begin();
-    (first.bits ? multiply_quantised : multiply_floats)(x, rows, projections.first(alike));
+    const auto multiply = first.format == Format::floats ? multiply_floats : multiply_quantised;
+    multiply(x, rows, projections.first(alike));
     projections = projections.subspan(alike);
   }
 }

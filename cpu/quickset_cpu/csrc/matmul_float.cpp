@@ -33,8 +33,7 @@ struct Widened {
   }
 };
 
-#ifdef QUICKSET_BF16_DOT
-// With bf16 on both sides, one instruction takes a pair of inputs and nothing is widened.
+// For bf16 on both sides, where nothing has to be widened.
 struct Pairs {
   static int words(Packed) { return 1; }
 
@@ -46,27 +45,26 @@ struct Pairs {
   template <int Rows>
   __attribute__((noinline)) static void run(Packed, Block b) {
     Tile<Rows> tile(b.sums, kPanel);
-    for (int s = 0; s < b.steps; ++s, b.x += Rows, b.weights += 2 * kLine) {
-      b.ahead.advance<2 * kLine>();
-      const auto left = read<__m512bh>(b.weights), right = read<__m512bh>(b.weights + kLine);
+    for (int s = 0; s < b.steps; ++s, b.x += Rows, b.weights += kWordBytes) {
+      b.ahead.advance<kWordBytes>();
+      const Vec left = read<Vec>(b.weights), right = read<Vec>(b.weights + sizeof(Vec));
       QUICKSET_UNROLL for (int r = 0; r < Rows; ++r) {
-        const auto pair = __m512bh(_mm512_set1_epi32(read<int32_t>(b.x + r)));
-        tile.left[r] = _mm512_dpbf16_ps(tile.left[r], left, pair);
-        tile.right[r] = _mm512_dpbf16_ps(tile.right[r], right, pair);
+        const Vec pair = Vec(Ints{} + read<int32_t>(b.x + r));
+        tile.left[r] = accumulate_pairs(tile.left[r], left, pair);
+        tile.right[r] = accumulate_pairs(tile.right[r], right, pair);
       }
     }
     tile.save(b.sums, kPanel);
   }
 };
-#endif
 
 }  // namespace
 
 void multiply_floats(Buffer x, int rows, std::span<const Projection> projections) {
   const Dtype dtype = projections[0].weight.buffer.dtype;
-#ifdef QUICKSET_BF16_DOT
-  if (x.dtype == Dtype::bf16 && dtype == Dtype::bf16) return multiply<Pairs>(x, rows, projections);
-#endif
+  if constexpr (kHasPairs)
+    if (x.dtype == Dtype::bf16 && dtype == Dtype::bf16)
+      return multiply<Pairs>(x, rows, projections);
   with_type(dtype, [&]<class W>(W) { multiply<Widened<W>>(x, rows, projections); });
 }
 

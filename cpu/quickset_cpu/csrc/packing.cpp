@@ -14,19 +14,6 @@ size_t float_index(int output, int input) {
   return size_t(input) * kPanel + output;
 }
 
-constexpr int place_in_word(int input, int bits) {
-  const int half = 16 / bits;
-  return (input % half * 2 + input / half) * bits;
-}
-
-template <int Bits>
-uint32_t interleave_word(uint32_t word) {
-  uint32_t result = 0;
-  QUICKSET_UNROLL for (int i = 0; i < 32 / Bits; ++i) result |=
-      (word >> i * Bits & ((1 << Bits) - 1)) << place_in_word(i, Bits);
-  return result;
-}
-
 // Streaming gigabytes through small pages costs a page walk every 4 KB. Discards the contents.
 void ask_for_huge_pages(void* data, size_t bytes) {
 #ifdef MADV_HUGEPAGE
@@ -39,79 +26,127 @@ void ask_for_huge_pages(void* data, size_t bytes) {
 #endif
 }
 
-template <class T>
-void pack_quantised_row(Packed w, const uint32_t* words, const T* scales, const T* biases,
-                        char* panel, int output) {
-  const Geometry geometry(w);
-  for (int step = 0; step < geometry.steps; ++step, panel += geometry.step_bytes) {
-    T* header = reinterpret_cast<T*>(panel);
-    header[output] = scales[step], header[kPanel + output] = biases[step];
-    uint32_t* to = reinterpret_cast<uint32_t*>(header + 2 * kPanel) + output;
-    for (int i = 0; i < w.group * w.bits / 32; ++i, ++words)
-      to[i * kPanel] = w.bits == 4 ? interleave_word<4>(*words) : interleave_word<8>(*words);
-  }
+// Calls body(output, row) for each output of a panel, with its row among all experts'.
+template <class Body>
+void for_outputs(Packed w, int panel, Body body) {
+  const int panels = Geometry(w).panels, first = panel % panels * kPanel;
+  for (int o = 0; o < std::min(kPanel, w.outputs - first); ++o)
+    body(o, size_t(panel / panels) * w.outputs + first + o);
 }
 
-template <class T>
-void unpack_quantised_row(Packed w, const char* panel, int output, T* to) {
-  const Geometry geometry(w);
-  const int per_word = 32 / w.bits;
-  for (int step = 0; step < geometry.steps; ++step, panel += geometry.step_bytes, to += w.group) {
-    const T* header = reinterpret_cast<const T*>(panel);
-    const uint32_t* words = reinterpret_cast<const uint32_t*>(header + 2 * kPanel) + output;
-    const float scale = load(header + output, 1)[0], bias = load(header + kPanel + output, 1)[0];
-    float values[kMaxGroup];
-    for (int i = 0; i < w.group; ++i) {
-      const uint32_t word = words[i / per_word * kPanel] >> place_in_word(i % per_word, w.bits);
-      values[i] = scale * (word & ((1 << w.bits) - 1)) + bias;
-    }
-    convert(values, to, w.group);
+// MLX stores a row as one stream of bits. This takes the fewest inputs that fill whole words.
+template <int Bits, int Slot>
+QUICKSET_INLINE void pack_words(const uint32_t*& from, uint32_t*& to) {
+  constexpr int kInputs = Bits % 4 ? 32 : 16, kWords = kInputs * Bits / 32;
+  uint32_t words[kWords] = {};
+  _Pragma("GCC unroll 32") for (int i = 0; i < kInputs; ++i) {
+    const int bit = i * Bits % 32;
+    uint32_t code = from[i * Bits / 32] >> bit;
+    if (bit + Bits > 32) code |= from[i * Bits / 32 + 1] << (32 - bit);
+    code &= (1 << Bits) - 1;
+    const Place place(i, Bits, Slot);
+    words[place.word] |= (code << place.shift & ((1 << Slot) - 1)) << place.slot;
+    if (place.shift + Bits > Slot)
+      words[place.word + 1] |= code >> (Slot - place.shift) << place.slot;
   }
+  for (int i = 0; i < kWords; ++i, to += kPanel) *to = words[i];
+  from += kWords;
+}
+
+template <int Bits, int Slot>
+void pack_quantised(Buffer weight, std::span<const Buffer> scales, Packed w, int panel) {
+  const Geometry geometry(w);
+  const int words = w.group * Bits / 32, size = Geometry::scale_bytes(w) / scales.size();
+  for_outputs(w, panel, [&](int output, size_t row) {
+    const uint32_t* from = weight.as<uint32_t>() + row * geometry.steps * words;
+    char* header = panel_at(w, panel);
+    for (int step = 0; step < geometry.steps; ++step, header += geometry.step_bytes) {
+      for (size_t i = 0; i < scales.size(); ++i)
+        std::copy_n(scales[i].as<char>() + (row * geometry.steps + step) * size, size,
+                    header + (i * kPanel + output) * size);
+      uint32_t* to = reinterpret_cast<uint32_t*>(header + geometry.header_bytes) + output;
+      for (const uint32_t* end = from + words; from < end;) pack_words<Bits, Slot>(from, to);
+    }
+  });
+}
+
+// So many inputs of one output, from steps in a format that matmul multiplies.
+void unpack_steps(Packed w, const char* steps, int output, int inputs, float* to) {
+  const Geometry geometry(w);
+  const int slot = slot_size(w.format, w.bits);
+  with_type(w.buffer.dtype, [&]<class T>(T) {
+    if (w.format == Format::floats) {
+      static thread_local std::vector<T> buffer;
+      T* row = scratch(buffer, inputs);
+      for (int i = 0; i < inputs; ++i)
+        row[i] = reinterpret_cast<const T*>(steps)[float_index<T>(output, i)];
+      return convert(row, to, inputs);
+    }
+    for (int first = 0; first < inputs; first += w.group, steps += geometry.step_bytes) {
+      const T* header = reinterpret_cast<const T*>(steps);
+      const uint32_t* words = reinterpret_cast<const uint32_t*>(header + 2 * kPanel) + output;
+      const float scale = load(header + output, 1)[0], bias = load(header + kPanel + output, 1)[0];
+      for (int i = 0; i < w.group; ++i) {
+        const Place place = slot == 8 ? Place(i, w.bits, 8) : Place(i, w.bits, 16);
+        const uint32_t word = words[place.word * kPanel] >> (place.slot + place.shift);
+        *to++ = scale * (word & ((1 << w.bits) - 1)) + bias;
+      }
+    }
+  });
 }
 
 }  // namespace
 
-std::array<int, 2> packed_shape(Packed w) {
+size_t packed_bytes(Packed w) {
   const Geometry geometry(w);
-  const int width = geometry.panel_bytes() / kPanel / size_of(w.buffer.dtype);
-  return {w.experts * geometry.panels * kPanel + ceil_div(kLine, width), width};
+  const size_t panels = w.experts * geometry.panels * geometry.panel_bytes();
+  return kLine + panels + (w.format == Format::narrowed ? outlier_bytes(w) : 0);
 }
 
-void pack(Buffer weight, Buffer scales, Buffer biases, Packed out) {
+void pack_floats(Buffer weight, Packed out, int panel, char* to) {
+  with_type(weight.dtype, [&]<class T>(T) {
+    constexpr int kRun = 64;  // inputs, so that what is written stays in L1
+    for (int first = 0; first < out.inputs; first += kRun)
+      for_outputs(out, panel, [&](int output, size_t row) {
+        const T* from = weight.as<T>() + row * out.inputs;
+        for (int i = first, end = std::min(first + kRun, out.inputs); i < end; ++i)
+          reinterpret_cast<T*>(to)[float_index<T>(output, i)] = from[i];
+      });
+  });
+}
+
+void pack(Buffer weight, std::span<const Buffer> scales, Packed out) {
+  ask_for_huge_pages(out.buffer.data, packed_bytes(out));
+  if (out.format == Format::narrowed) return narrow(weight, out);
   const Geometry geometry(out);
-  const int panels = out.experts * geometry.panels;
-  ask_for_huge_pages(out.buffer.data, panels * geometry.panel_bytes());
-  with_type(out.buffer.dtype, [&]<class T>(T) {
-    parallel_for(panels, panels * geometry.panel_bytes(), [&](int panel) {
-      char* to = panel_at(out, panel);
-      std::memset(to, 0, geometry.panel_bytes());
-      const int first = panel % geometry.panels * kPanel;
-      for (int o = 0; o < std::min(kPanel, out.outputs - first); ++o) {
-        const size_t row = size_t(panel / geometry.panels) * out.outputs + first + o;
-        if (out.bits) {
-          const size_t groups = row * geometry.steps, words = row * out.inputs * out.bits / 32;
-          pack_quantised_row(out, weight.as<uint32_t>() + words, scales.as<T>() + groups,
-                             biases.as<T>() + groups, to, o);
-        } else {
-          const T* from = weight.as<T>() + row * out.inputs;
-          for (int i = 0; i < out.inputs; ++i)
-            reinterpret_cast<T*>(to)[float_index<T>(o, i)] = from[i];
-        }
-      }
-    });
+  parallel_for(out.experts * geometry.panels, packed_bytes(out), [&](int panel) {
+    std::memset(panel_at(out, panel), 0, geometry.panel_bytes());
+    if (out.format == Format::floats) return pack_floats(weight, out, panel, panel_at(out, panel));
+    if (slot_size(out.format, out.bits) == 16)
+      return pack_quantised<8, 16>(weight, scales, out, panel);
+    with_value<2, 3, 4, 5, 6, 8>(
+        out.bits, [&](auto bits) { pack_quantised<bits(), 8>(weight, scales, out, panel); });
   });
 }
 
 void unpack_rows(Packed w, const int32_t* ids, int count, Buffer out) {
-  with_type(out.dtype, [&]<class T>(T) {
-    parallel_for(count, size_t(count) * w.inputs, [&](int r) {
-      const int output = std::clamp(ids[r], 0, w.outputs - 1);
-      const char* panel = panel_at(w, output / kPanel);
-      T* to = out.as<T>() + size_t(r) * w.inputs;
-      if (w.bits) return unpack_quantised_row(w, panel, output % kPanel, to);
-      for (int i = 0; i < w.inputs; ++i)
-        to[i] = reinterpret_cast<const T*>(panel)[float_index<T>(output % kPanel, i)];
-    });
+  const Packed whole = expanded(w);
+  const int most = block_inputs(w), blocks = ceil_div(w.inputs, most);
+  parallel_for(count, size_t(count) * w.inputs, [&](int r) {
+    static thread_local std::vector<float> buffer;
+    alignas(kLine) char block[2 * kBlockBytes];
+    float* values = scratch(buffer, most);
+    const int output = std::clamp(ids[r], 0, w.outputs - 1), panel = output / kPanel;
+    Steps steps{panel_at(w, panel), 0, panel * blocks};
+    for (int first = 0; first < w.inputs; first += most, ++steps.block) {
+      const int inputs = std::min(most, w.inputs - first);
+      const bool is_compact = whole.format != w.format;
+      steps.count = ceil_div(inputs, w.group);
+      if (is_compact) expand(w, steps, block, {steps.data + kBlockBytes, 64});
+      unpack_steps(whole, is_compact ? block : steps.data, output % kPanel, inputs, values);
+      write_floats(values, inputs, out, size_t(r) * w.inputs + first);
+      steps.data += steps.count * Geometry(w).step_bytes;
+    }
   });
 }
 

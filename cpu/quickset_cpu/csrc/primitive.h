@@ -46,8 +46,13 @@ struct Strided {
 
 class Kernel : public mx::Primitive {
  public:
-  Kernel(const char* name, Body body)
-      : Primitive(mx::default_stream(mx::Device::cpu)), name_(name), body_(std::move(body)) {}
+  // The last `updates` outputs begin as the last inputs, and are that very memory if nothing else
+  // refers to it.
+  Kernel(const char* name, Body body, size_t updates = 0)
+      : Primitive(mx::default_stream(mx::Device::cpu)),
+        name_(name),
+        body_(std::move(body)),
+        updates_(updates) {}
 
   const char* name() const override { return name_; }
 
@@ -59,14 +64,25 @@ class Kernel : public mx::Primitive {
         strided.push_back({in.size(), a.itemsize(), a.nbytes(), a.shape(), a.strides()});
       in.push_back(buffer_of(a));
     }
+    // Each output has its own list of the inputs, which would make them all look shared.
+    for (mx::array& a : outputs)
+      if (updates_ && &a.inputs() != &inputs) a.inputs().clear();
+    std::vector<Copy> shared;
     for (mx::array& a : outputs) {
-      a.set_data(mx::allocator::malloc(a.nbytes()));
+      const size_t left = outputs.size() - out.size(), input = inputs.size() - left;
+      if (left <= updates_ && inputs[input].is_donatable() &&
+          inputs[input].flags().row_contiguous) {
+        a.copy_shared_buffer(inputs[input]);
+      } else {
+        a.set_data(mx::allocator::malloc(a.nbytes()));
+        if (left <= updates_) shared.push_back({input, a.data<char>(), a.nbytes()});
+      }
       out.push_back(buffer_of(a));
     }
     if (outputs[0].size() == 0) return;
     // MLX keeps the arrays' memory alive until the task has run.
-    mx::cpu::get_command_encoder(stream()).dispatch([body = body_, in = std::move(in),
-                                                     out = std::move(out),
+    mx::cpu::get_command_encoder(stream()).dispatch([body = body_, shared = std::move(shared),
+                                                     in = std::move(in), out = std::move(out),
                                                      strided = std::move(strided)]() mutable {
       std::vector<std::unique_ptr<char[]>> copies;
       for (const Strided& s : strided) {
@@ -74,6 +90,7 @@ class Kernel : public mx::Primitive {
         s.copy(in[s.input].as<char>(), dense);
         in[s.input].data = dense;
       }
+      for (const Copy& copy : shared) std::memcpy(copy.to, in[copy.input].data, copy.bytes);
       body(in, out);
     });
   }
@@ -83,8 +100,15 @@ class Kernel : public mx::Primitive {
   }
 
  private:
+  struct Copy {
+    size_t input;
+    char* to;
+    size_t bytes;
+  };
+
   const char* name_;
   Body body_;
+  size_t updates_;
 };
 
 inline mx::array launch(const char* name, mx::Shape shape, mx::Dtype dtype,
@@ -93,10 +117,14 @@ inline mx::array launch(const char* name, mx::Shape shape, mx::Dtype dtype,
                    std::move(inputs));
 }
 
+// After the outputs of these shapes come the last `updates` inputs, as the kernel leaves them.
 inline std::vector<mx::array> launch_several(const char* name, std::vector<mx::Shape> shapes,
-                                             const std::vector<mx::Dtype>& dtypes,
-                                             const std::vector<mx::array>& inputs, Body body) {
-  auto kernel = std::make_shared<Kernel>(name, std::move(body));
+                                             std::vector<mx::Dtype> dtypes,
+                                             const std::vector<mx::array>& inputs, Body body,
+                                             size_t updates = 0) {
+  for (const mx::array& input : std::span(inputs).last(updates))
+    shapes.push_back(input.shape()), dtypes.push_back(input.dtype());
+  auto kernel = std::make_shared<Kernel>(name, std::move(body), updates);
   return mx::array::make_arrays(std::move(shapes), dtypes, kernel, inputs);
 }
 

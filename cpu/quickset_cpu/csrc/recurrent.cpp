@@ -23,26 +23,30 @@ QUICKSET_INLINE float dot(const float* a, const float* b, int width) {
 void convolve(Buffer x, Buffer history, Buffer weight, Buffer bias, const int32_t* parents,
               int nodes, int channels, int kernel_size, Buffer out) {
   with_type(out.dtype, [&]<class T>(T) {
-    parallel_for(ceil_div(channels, kLanes), size_t(nodes) * channels * kernel_size, [&](int block) {
-      static thread_local std::vector<float> buffer;
-      const int first = block * kLanes, width = std::min(kLanes, channels - first);
-      float *by_channel = scratch(buffer, 2 * kernel_size * kLanes), *by_lag = by_channel + kernel_size * kLanes;
-      read_floats(weight, size_t(first) * kernel_size, width * kernel_size, by_channel);
-      for (int c = 0; c < kLanes; ++c)
-        for (int at = 0; at < kernel_size; ++at) by_lag[at * kLanes + c] = by_channel[c * kernel_size + at];
+    parallel_for(
+        ceil_div(channels, kLanes), size_t(nodes) * channels * kernel_size, [&](int block) {
+          static thread_local std::vector<float> buffer;
+          const int first = block * kLanes, width = std::min(kLanes, channels - first);
+          float *by_channel = scratch(buffer, 2 * kernel_size * kLanes),
+                *by_lag = by_channel + kernel_size * kLanes;
+          read_floats(weight, size_t(first) * kernel_size, width * kernel_size, by_channel);
+          for (int c = 0; c < kLanes; ++c)
+            for (int at = 0; at < kernel_size; ++at)
+              by_lag[at * kLanes + c] = by_channel[c * kernel_size + at];
 
-      for (int node = 0; node < nodes; ++node) {
-        Vec sum = bias.data ? load(bias.as<T>() + first, width) : Vec{};
-        // Rows below 0 count back through the history.
-        for (int at = kernel_size - 1, row = node; at >= 0; --at) {
-          const T* input = row >= 0 ? x.as<T>() + size_t(row) * channels
-                                    : history.as<T>() + size_t(kernel_size - 1 + row) * channels;
-          sum = fma(load(input + first, width), load(by_lag + at * kLanes), sum);
-          row = row >= 0 ? parents[row] : row - 1;
-        }
-        store(out.as<T>() + size_t(node) * channels + first, silu(sum), width);
-      }
-    });
+          for (int node = 0; node < nodes; ++node) {
+            Vec sum = bias.data ? load(bias.as<T>() + first, width) : Vec{};
+            // Rows below 0 count back through the history.
+            for (int at = kernel_size - 1, row = node; at >= 0; --at) {
+              const T* input = row >= 0
+                                   ? x.as<T>() + size_t(row) * channels
+                                   : history.as<T>() + size_t(kernel_size - 1 + row) * channels;
+              sum = fma(load(input + first, width), load(by_lag + at * kLanes), sum);
+              row = row >= 0 ? parents[row] : row - 1;
+            }
+            store(out.as<T>() + size_t(node) * channels + first, silu(sum), width);
+          }
+        });
   });
 }
 

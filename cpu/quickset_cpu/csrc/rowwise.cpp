@@ -86,18 +86,23 @@ void rope(const Rope& a, Buffer x, Buffer out) {
       const float angle = a.positions[r] * a.scale * frequencies[i];
       cos[i] = std::cos(angle), sin[i] = std::sin(angle);
     }
-    const auto turn = [&](int i, float& u, float& v) {
-      const float turned = u * cos[i] - v * sin[i];
-      v = u * sin[i] + v * cos[i];
+    const auto turn = [](auto& u, auto& v, auto cos, auto sin) {
+      const auto turned = u * cos - v * sin;
+      v = u * sin + v * cos;
       u = turned;
     };
     for (int h = 0; h < a.heads; ++h) {
       const size_t start = (size_t(h) * a.rows + r) * a.width;
+      __builtin_prefetch((x + (start + 4 * size_t(a.rows) * a.width)).data);
       read_floats(x, start, a.width, head);
-      if (a.interleaved)
-        for (int i = 0; i < pairs; ++i) turn(i, head[2 * i], head[2 * i + 1]);
-      else
-        for (int i = 0; i < pairs; ++i) turn(i, head[i], head[i + pairs]);
+      for (int i = 0; i < pairs && a.interleaved; ++i)
+        turn(head[2 * i], head[2 * i + 1], cos[i], sin[i]);
+      for (int i = 0; i < pairs && !a.interleaved; i += kLanes) {
+        const int left = pairs - i;
+        Vec u = load(head + i, left), v = load(head + pairs + i, left);
+        turn(u, v, load(cos + i, left), load(sin + i, left));
+        store(head + i, u, left), store(head + pairs + i, v, left);
+      }
       write_floats(head, a.width, out, start);
     }
   });

@@ -23,6 +23,24 @@
 #define QUICKSET_BF16_DOT
 #endif
 
+#if defined(QUICKSET_AVX512) || defined(QUICKSET_AVX2)
+#define QUICKSET_X86
+#endif
+
+// What selects the encoding of VNNI's instructions.
+#if defined(QUICKSET_AVX512) && defined(__AVX512VNNI__)
+#define QUICKSET_VNNI ""
+#elif defined(QUICKSET_AVX2) && defined(__AVXVNNI__)
+#define QUICKSET_VNNI "%{vex%} "
+#endif
+
+#if defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+#define QUICKSET_SDOT
+#ifdef __ARM_FEATURE_MATMUL_INT8
+#define QUICKSET_I8MM
+#endif
+#endif
+
 #define QUICKSET_INLINE inline __attribute__((always_inline))
 
 namespace quickset {
@@ -41,6 +59,8 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 enum class bf16 : uint16_t {};
 enum class f16 : uint16_t {};
@@ -51,6 +71,12 @@ QUICKSET_INLINE void with_type(Dtype dtype, Body body) {
   if (dtype == Dtype::bf16) return body(bf16{});
   if (dtype == Dtype::f16) return body(f16{});
   body(float{});
+}
+
+// Calls body with `value` as a compile-time constant, if it is one of these.
+template <int... Values, class Body>
+QUICKSET_INLINE void with_value(int value, Body body) {
+  ((value == Values ? body(std::integral_constant<int, Values>{}) : void()), ...);
 }
 
 template <class Int>
@@ -124,15 +150,50 @@ QUICKSET_INLINE Words widen(const void* from) {
 #endif
 }
 
-QUICKSET_INLINE void store_narrow(void* to, Words words) {
+QUICKSET_INLINE Words widen_bytes(const void* from) {
+#if defined(QUICKSET_AVX512)
+  return Words(_mm512_cvtepu8_epi32(read<__m128i>(from)));
+#elif defined(QUICKSET_AVX2)
+  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
+#else
+  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(read<Bytes>(from), Words);
+#endif
+}
+
+// The low one or two bytes of each word.
+template <class T>
+QUICKSET_INLINE void store_narrow(T* to, Words words) {
+  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
   const Halves halves = __builtin_convertvector(words, Halves);
-  std::memcpy(to, &halves, sizeof halves);
+  const Bytes bytes = __builtin_convertvector(halves, Bytes);
+  std::memcpy(to, sizeof(T) == 1 ? static_cast<const void*>(&bytes) : &halves, kLanes * sizeof(T));
+}
+
+// Each byte, below 16, becomes that entry of the table.
+QUICKSET_INLINE Words look_up(const uint8_t (&table)[16], Words bytes) {
+#if defined(QUICKSET_AVX512)
+  return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), __m512i(bytes)));
+#elif defined(QUICKSET_AVX2)
+  return Words(
+      _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), __m256i(bytes)));
+#elif defined(__aarch64__)
+  return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(bytes)));
+#else
+  uint8_t entries[sizeof bytes];
+  for (size_t i = 0; i < sizeof bytes; ++i) entries[i] = table[bytes[i / 4] >> i % 4 * 8 & 15];
+  return read<Words>(entries);
+#endif
 }
 
 using UnalignedVec = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
 QUICKSET_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
 QUICKSET_INLINE Vec load(const bf16* from) { return Vec(widen(from) << 16); }
+
+QUICKSET_INLINE Vec load(const int8_t* from) {
+  return __builtin_convertvector(Ints(widen_bytes(from) << 24) >> 24, Vec);
+}
 
 QUICKSET_INLINE Vec load(const f16* from) {
 #if defined(QUICKSET_AVX512)

@@ -17,7 +17,18 @@ namespace quickset {
 namespace {
 
 constexpr size_t kWorthSharing = 1 << 15;
-constexpr auto kSpin = std::chrono::microseconds(300);  // spans the gap between two kernels
+constexpr auto kSpin = std::chrono::milliseconds(2);  // spans the gap between two passes
+
+// Yields now and then, since the thread that it waits for may need this core.
+template <class Condition>
+void spin_until(Condition holds) {
+  for (int turn = 1; !holds(); ++turn) {
+    if (turn % 128 == 0) std::this_thread::yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+  }
+}
 
 class Pool {
  public:
@@ -38,7 +49,7 @@ class Pool {
     epoch_.notify_all();
     work(0);
     ++epoch_;
-    while (busy_ != 0) std::this_thread::yield();
+    spin_until([&] { return busy_ == 0; });
     if (failed_.exchange(false)) std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 
@@ -63,8 +74,7 @@ class Pool {
   void serve(int self) {
     for (unsigned seen = 0;;) {
       const auto deadline = std::chrono::steady_clock::now() + kSpin;
-      while (epoch_ == seen && std::chrono::steady_clock::now() < deadline)
-        std::this_thread::yield();
+      spin_until([&] { return epoch_ != seen || std::chrono::steady_clock::now() > deadline; });
       epoch_.wait(seen);
       seen = epoch_;
       if (seen % 2 == 0) continue;

@@ -24,6 +24,19 @@ QUICKSET_INLINE Vec accumulate(Vec sum, Vec a, Vec b) {
 #endif
 }
 
+// With bf16 on both sides, one instruction takes the pair of inputs in each word.
+#ifdef QUICKSET_BF16_DOT
+constexpr bool kHasPairs = true;
+
+QUICKSET_INLINE Vec accumulate_pairs(Vec sum, Vec a, Vec b) {
+  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+}
+#else
+constexpr bool kHasPairs = false;
+
+Vec accumulate_pairs(Vec sum, Vec a, Vec b);
+#endif
+
 template <int Rows>
 struct Tile {
   Vec left[Rows], right[Rows];

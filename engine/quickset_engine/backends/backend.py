@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from ..tree import MAX_ROWS
 from . import packed, reference, sampling, two_way
+from .dense_blocks import DenseBlocks
 from .trials import Trials
 
 
@@ -19,7 +20,7 @@ class Traits:
     buffer_cache: int = 128 << 20  # bytes of freed buffers that are worth keeping
     fused_attention: bool = False  # it never holds a score for each head, row and key
     fused_dims: Sequence[int] = ()  # head sizes at which that holds for a chunk of over MAX_ROWS
-    fused_layers: bool = False  # `project_heads` and `feed_forward` beat their parts
+    fused_layers: bool = False  # `dense_blocks` beats its parts, and `move_slots` copies no buffer
     packs_weights: bool = False  # `matrix` beats MLX's own layers
     half_experts: bool = False  # MLX's own experts take 16-bit weights
     # Prefill runs the tree recurrence, so that chunks cannot change a result. Otherwise it runs
@@ -63,8 +64,8 @@ class Backend:
     rope: Callable[..., mx.array] = reference.rope
     rms_norm: Callable[..., mx.array] = reference.rms_norm
     swiglu: Callable[..., mx.array] = reference.swiglu
-    project_heads: Callable[..., list[mx.array]] = reference.project_heads
-    feed_forward: Callable[..., mx.array] = reference.feed_forward
+    dense_blocks: Callable[..., DenseBlocks] = DenseBlocks
+    move_slots: Callable[..., mx.array] = reference.move_slots
     convolve: Callable[..., tuple[mx.array, mx.array]] = reference.convolve
     recur: Callable[..., tuple[mx.array, mx.array, mx.array]] = reference.recur
     fold: Callable[..., mx.array] = reference.fold

@@ -1,5 +1,6 @@
 """What every kernel passes before it is used: small, ragged cases against its reference."""
 
+import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from ..tree import Tree
 from . import packed
+from .dense_blocks import Block
 from .layout import Layout
 from .reference import Matrix
 
@@ -18,6 +20,15 @@ Case = Callable[[Op], Any]  # calls the op and returns an array, or several
 # As a share of the largest expected value. The reference rounds between its steps; kernels do not.
 TOLERANCES = {mx.float32: 1e-4, mx.float16: 1e-2, mx.bfloat16: 5e-2}
 TREE = Tree(tuple(range(7)), (-1, 0, 0, 1, 2, 4, 1))
+QUANTISATIONS = [
+    *(
+        (group, bits, "affine")
+        for group, bits in [(64, 2), (32, 3), (64, 4), (128, 4), (64, 5), (32, 6), (32, 8)]
+    ),
+    (32, 4, "mxfp4"),
+    (16, 4, "nvfp4"),
+    (32, 8, "mxfp8"),
+]
 
 
 class KernelMismatch(Exception):
@@ -47,7 +58,7 @@ def compare(actual: Any, expected: Any, tolerance: float) -> None:
 
 def _quantised_case(weight: tuple[Any, ...], x: mx.array, op: Op) -> list[mx.array]:
     matrix = op(*weight)
-    return [matrix.apply(x), matrix.rows(mx.array([36, 1]))]
+    return [matrix.apply(x).astype(x.dtype), matrix.rows(mx.array([36, 1]))]
 
 
 def _cases(name: str, dtype: mx.Dtype, matrix: Op) -> Iterator[Case]:
@@ -68,20 +79,31 @@ def _cases(name: str, dtype: mx.Dtype, matrix: Op) -> Iterator[Case]:
             experts, chosen = normal(3, 20, 64), mx.array([[2, 0], [2, 1], [0, 2]])
             rows = normal(3, 1, 1, 64)
             yield lambda op: op(experts).gather(rows, chosen)
-            for bits, group in (4, 64), (8, 32), (4, 128):
-                words, *affine = mx.quantize(normal(37, 256), group, bits)
-                # Whole numbers that reach 127 in each group lose nothing when a kernel rounds.
-                whole = mx.where(
-                    mx.arange(256) % 32, mx.clip(30 * normal(5, 256), -99, 99).round(), 127
-                )
-                yield partial(_quantised_case, (words, tuple(affine), bits), whole)
-        case "project_heads":
-            layers = [(matrix(normal(n, 40) / 6), normal(n)) for n in (48, 24, 24)]
-            yield call(normal(1, 3, 40), normal(40), 1e-5, layers, 12)
-        case "feed_forward":
-            shapes = (40, 48), (70, 40), (70, 40), (40, 70)
-            unbiased = [(matrix(normal(*shape) / 7), None) for shape in shapes]
-            yield call(normal(1, 3, 40), normal(1, 4, 3, 12), normal(40), 1e-5, unbiased)
+            # Whole numbers that reach 127 in each group lose nothing when a kernel rounds.
+            whole = mx.clip(30 * normal(5, 128), -99, 99).round()
+            whole = mx.where(mx.arange(128) % 16, whole, 127)
+            for group, bits, mode in QUANTISATIONS:
+                words, *scales = mx.quantize(normal(37, 128), group, bits, mode)
+                yield partial(_quantised_case, (words, tuple(scales), bits, mode), whole)
+        case "dense_blocks":
+            shapes = (48, 40), (24, 40), (24, 40), (40, 48), (70, 40), (70, 40), (40, 70)
+            layers = [(matrix(normal(n, m) / 7), normal(n) if n < 50 else None) for n, m in shapes]
+            norms = [normal(40), normal(40), normal(12), normal(12)]
+            turns = Block(layers, norms, 1e-5, 12, 0.2, (8, False, 1e4, 1.0, None), 1.25)
+            blocks = turns, turns._replace(norms=norms[:2], rope=None)
+            trees = (Layout(TREE).parents, 4), (mx.array([-1]), 1)
+            histories = [
+                (normal(1, 2, 20, 12), normal(1, 2, 20, 12), past, window)
+                for window in (8, None)
+                for past in (9, 0)
+            ]
+            args = normal(1, 5, 40), mx.array([11, 11, 12, 11, 0]), trees, histories
+            factors = 1 + normal(5, 1) / 4
+            yield lambda op: op(blocks)(*args)
+            yield lambda op: op(blocks[:1])(*args[:3], histories[:2], factors)
+        case "move_slots":
+            buffer = normal(1, 2, 12, 5)
+            yield lambda op: op(copy.copy(buffer), 3, TREE.path(5))
         case "attention":
             cache = normal(1, 2, 80, 24), normal(1, 2, 80, 24)
             yield call(normal(1, 4, 7, 24), *cache, Layout(TREE), 70, 0.2, None, None)

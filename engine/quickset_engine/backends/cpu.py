@@ -43,7 +43,7 @@ def traits_with(kernels: Collection[str]) -> Traits:
     return Traits(
         prefill_rows=192 if "matrix" in kernels else Traits.prefill_rows,
         fused_attention="attention" in kernels,
-        fused_layers="project_heads" in kernels and "feed_forward" in kernels,
+        fused_layers="dense_blocks" in kernels and "move_slots" in kernels,
         packs_weights="matrix" in kernels,
         eval_after=(1, 6),
     )

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 import mlx.core as mx
 from mlx_lm.models import activations
@@ -17,15 +16,21 @@ swiglu = activations.swiglu
 class Matrix:
     """A weight [outputs, inputs], or one for each expert. A kernel may store it in its own order.
 
-    With `bits`, it is in MLX's affine quantisation, and `affine` has its scales and biases.
+    With `bits`, it is quantised in one of MLX's modes. `scales` has any biases too.
     """
 
-    def __init__(self, weight: mx.array, affine: tuple[mx.array, ...] = (), bits: int = 0) -> None:
+    def __init__(
+        self,
+        weight: mx.array,
+        scales: tuple[mx.array, ...] = (),
+        bits: int = 0,
+        mode: str = "affine",
+    ) -> None:
         if bits:
-            scales, biases = affine
-            group = weight.shape[-1] * 32 // bits // scales.shape[-1]
-            weight = mx.dequantize(weight, scales, biases, group, bits)
-        self._weight = weight
+            group = weight.shape[-1] * 32 // bits // scales[0].shape[-1]
+            biases = scales[1] if mode == "affine" else None
+            weight = mx.dequantize(weight, scales[0], biases, group, bits, mode)
+        self._weight, self.nbytes = weight, weight.nbytes
 
     def apply(self, x: mx.array, bias: mx.array | None = None) -> mx.array:
         return x @ self._weight.T if bias is None else mx.addmm(bias, x, self._weight.T)
@@ -38,26 +43,13 @@ class Matrix:
         return x @ self._weight[experts].swapaxes(-1, -2)
 
 
-Layers = Sequence[tuple[Matrix, mx.array | None]]  # each with its bias
+def move_slots(buffer: mx.array, start: int, rows: Sequence[int]) -> mx.array:
+    """In a buffer [1, heads, capacity, dim], slot `start + i` gets what `start + rows[i]` has.
 
-
-def project_heads(
-    x: mx.array, norm: mx.array, eps: float, layers: Layers, head_dim: int
-) -> list[mx.array]:
-    """A Llama-style layer up to its attention: q, k and v, each [1, heads, rows, dim]."""
-    x = rms_norm(x, norm, eps)
-    projected = (matrix.apply(x, bias) for matrix, bias in layers)
-    return [mx.unflatten(y, -1, (-1, head_dim)).swapaxes(1, 2) for y in projected]
-
-
-def feed_forward(
-    x: mx.array, attended: mx.array, norm: mx.array, eps: float, layers: Layers
-) -> mx.array:
-    """The rest of that layer, from its input x and its attention's output."""
-    mix, gate, up, down = (partial(matrix.apply, bias=bias) for matrix, bias in layers)
-    x = x + mix(attended.swapaxes(1, 2).flatten(2))
-    normed = rms_norm(x, norm, eps)
-    return x + down(swiglu(gate(normed), up(normed)))
+    Like an assignment to a slice, a kernel may change the array object that it is given.
+    """
+    moved = buffer[:, :, start + mx.array(list(rows))]
+    return mx.slice_update(buffer, moved, mx.array([start]), [2])
 
 
 def attention(

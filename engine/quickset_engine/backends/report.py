@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from .backend import OPS, Backend
 from .checks import Op
+from .dense_blocks import Block
 from .sampling_variants import Perturb, Top
 from .trials import Trial, race
 from .variants import Args, Attention, Convolution, Fold, Recurrence, Size, Variant, normal
@@ -65,6 +66,10 @@ def _bound(name: str, backend: Backend) -> Op:
     _, *rest = args = _sample(name, backend)
     mx.eval([arg for arg in args if isinstance(arg, mx.array)])
     op = getattr(backend, name)
+    if name == "dense_blocks":
+        block, cache = op(*rest), normal(BF16, 1, WIDTH // 64, ROWS, 64)
+        trees = [(mx.arange(-1, ROWS - 1), ROWS)]
+        return lambda x: block(x, mx.arange(ROWS), trees, [(cache, cache, 0, None)])[0]
     return rest[0].apply if name == "matrix" else lambda x: op(x, *rest)
 
 
@@ -82,8 +87,8 @@ def _sample(name: str, backend: Backend) -> Args:
         "add_norm": (x, x, norm, norm, 1e-12),
         "gelu": (x,),
         "attend_texts": (x[0], x[0], x[0], [ROWS], WIDTH // 64),
-        "project_heads": (x, norm, 1e-5, layers(3), 64),
-        "feed_forward": (x, heads, norm, 1e-5, layers(4)),
+        "dense_blocks": (x, [Block(layers(7), [norm, norm], 1e-5, 64, 0.125, None)]),
+        "move_slots": (heads, 0, [0, 2, 5]),
         "perturb": (logits, mx.ones((ROWS, 2), mx.uint32), 0.8, 20, 0.9, 0.0),
         "top": (logits, 4),
     }

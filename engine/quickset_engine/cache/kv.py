@@ -29,14 +29,18 @@ class KeyValues:
     """
 
     def __init__(
-        self, window: int | None = None, pack: Callable[[mx.array], mx.array] | None = None
+        self,
+        window: int | None = None,
+        pack: Callable[[mx.array], mx.array] | None = None,
+        move: Callable[..., mx.array] | None = None,
     ) -> None:
         self.window = window
         self.pack = pack  # to 8 bits. A row is read back from its slot, so it is the same in a tree
+        self.move = move  # a `move_slots` that works in place
         self.buffers: list[mx.array] = []
         self.past = 0
         self._reserved = 0  # slots, for when the first write shows their shape
-        # The tree's rows once more. Gathering them from the buffers would make MLX copy those.
+        # Without that, the tree's rows once more: gathering from a buffer would make MLX copy it.
         self._rows: list[tuple[mx.array, ...]] = []
 
     @property
@@ -47,34 +51,41 @@ class KeyValues:
     def needs_snapshots(self) -> bool:
         return self.window is not None
 
-    def write(self, start: int, *rows: mx.array) -> None:
-        """Store the tree's rows from `start` on: an array for each buffer."""
-        nodes = start + rows[0].shape[2]
-        rows = tuple(map(self.pack, rows)) if self.pack else rows
+    def make_room(self, start: int, nodes: int, *rows: mx.array) -> None:
+        """For a tree of which `start` rows are stored. `rows` show what each buffer holds."""
         if not self.buffers:
-            self.buffers = [array[:, :, :0] for array in rows]
+            self.buffers = [array[:, :, :0] for array in self._as_stored(rows)]
         if self.past + nodes > self.buffers[0].shape[2]:
             self._keep_visible(start)
             spare = capacity_for(max(self.past + nodes, self._reserved)) - self.past - start
             self.buffers = [_padded(buffer, spare) for buffer in self.buffers]
+
+    def write(self, start: int, *rows: mx.array) -> None:
+        """Store the tree's rows from `start` on: an array for each buffer."""
+        nodes = start + rows[0].shape[2]
+        self.make_room(start, nodes, *rows)
+        rows = self._as_stored(rows)
         for buffer, array in zip(self.buffers, rows, strict=True):
             buffer[:, :, self.past + start : self.past + nodes] = array
-        self._rows.append(rows)
+        if not self.move:
+            self._rows.append(rows)
 
     def commit(self, path: Accepted) -> None:
         """Compact the path into the slots that follow the history."""
-        self.past += path.length
-        if (moved := path.misplaced) is not None:
+        end = self.past + path.length
+        if (moved := path.misplaced) is not None and self.move:
+            self.buffers = [self.move(buffer, self.past, path.numbers) for buffer in self.buffers]
+        elif moved is not None:
             for buffer, parts in zip(self.buffers, zip(*self._rows, strict=True), strict=True):
                 rows = mx.take(mx.concatenate(list(parts), axis=2), moved, axis=2)
-                buffer[:, :, self.past - moved.size : self.past] = rows
-        self._rows = []
+                buffer[:, :, end - moved.size : end] = rows
+        self.past, self._rows = end, []
 
     def flush(self) -> None:
         pass
 
     def emptied(self) -> "KeyValues":
-        return KeyValues(self.window, self.pack)
+        return KeyValues(self.window, self.pack, self.move)
 
     def reserve(self, slots: int) -> None:
         """A window makes its own room, by dropping slots."""
@@ -100,6 +111,9 @@ class KeyValues:
         slot = sum(buffer.nbytes // buffer.shape[2] for buffer in self.buffers)
         held = min(tokens, self.window) + rows if self.window else tokens + ROOM
         return slot * (capacity_for(held) + rows)
+
+    def _as_stored(self, rows: tuple[mx.array, ...]) -> tuple[mx.array, ...]:
+        return tuple(map(self.pack, rows)) if self.pack else rows
 
     def _between(self, start: int, end: int) -> Tensors:
         return {n: buffer[:, :, start:end] for n, buffer in zip(NAMES, self.buffers, strict=False)}

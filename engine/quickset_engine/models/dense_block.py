@@ -1,14 +1,28 @@
 """A shortcut through layers of Llama's shape, for back ends that fuse them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models import ernie4_5, helium, llama, mimo, ministral3, qwen2, qwen3, seed_oss
+import mlx.nn as nn
+from mlx_lm.models import (
+    ernie4_5,
+    helium,
+    llama,
+    mimo,
+    ministral3,
+    qwen2,
+    qwen3,
+    rope_utils,
+    seed_oss,
+    smollm3,
+)
 
 from ..backends import Backend
+from ..backends.dense_blocks import Block, RopeSettings
 from . import seam
-from .passes import LayerView, attend
+from .passes import LayerView, Pass
 
 BLOCKS = {
     llama.TransformerBlock,  # also Mistral's and SmolLM's
@@ -20,14 +34,84 @@ BLOCKS = {
     mimo.TransformerBlock,
     seed_oss.TransformerBlock,
 }
+ROPES = {nn.RoPE, rope_utils.Llama3RoPE, rope_utils.YarnRoPE, smollm3.NoPE}
 
 
-def fuse_blocks(model: seam.Module, backend: Backend) -> None:
-    if not backend.traits.fused_layers:
-        return
-    for block in model.layers:
-        if seam.stock_class(block) in BLOCKS and all(hasattr(m, "matrix") for m in _linears(block)):
-            seam.wrap(block, "__call__", DenseBlock(block, backend))
+def fuse_blocks(model: seam.Module, backend: Backend) -> bool:
+    """Returns whether all layers are fused. The first then runs them all, if none is tapped."""
+    layers = dict(enumerate(model.layers if backend.traits.fused_layers else ()))
+    blocks = {index: _block(layer) for index, layer in layers.items() if _is_dense(layer)}
+    is_whole = len(blocks) == len(model.layers)
+    whole = Run(list(blocks.values()), 0, backend) if is_whole else None
+    for index, block in blocks.items():
+        seam.wrap(layers[index], "__call__", partial(_call, Run([block], index, backend), whole))
+    return is_whole
+
+
+class Run:
+    """Consecutive layers, as one op."""
+
+    def __init__(self, blocks: Sequence[Block], first: int, backend: Backend) -> None:
+        self.first, self._end = first, first + len(blocks)
+        self.dtype = blocks[0].norms[0].dtype
+        self._op = backend.dense_blocks(blocks)
+        keys, head_dim = blocks[0].layers[1][0].apply(blocks[0].norms[0]), blocks[0].head_dim
+        self._slot = mx.zeros((1, keys.size // head_dim, 1, head_dim), self.dtype)
+
+    def __call__(self, x: mx.array, current: Pass, *factors: mx.array) -> mx.array:
+        members = list(zip(current.caches, current.layouts, strict=True))
+        stores: list[Any] = []
+        for index in range(self.first, self._end):
+            for cache, layout in members:
+                stores.append(cache.layers[index])
+                stores[-1].make_room(layout.start, layout.nodes, self._slot, self._slot)
+        trees = [(layout.parents, layout.rows) for layout in current.layouts]
+        histories = [(*kv.buffers, kv.past, kv.window) for kv in stores]
+        x, *written = self._op(x, current.positions.array, trees, histories, *factors)
+        for index, kv in enumerate(stores):
+            kv.buffers = written[2 * index : 2 * index + 2]
+        return x
+
+
+def _call(
+    own: Run,
+    whole: Run | None,
+    stock: Callable[..., mx.array],
+    x: mx.array,
+    *args: Any,
+    **kw: Any,
+) -> mx.array:
+    """The arguments after x are a factor for the queries (only Ministral's), mask and cache."""
+    *factors, _, cache = *args, *kw.values()
+    if not isinstance(cache, LayerView) or cache.current.images or x.dtype != own.dtype:
+        return stock(x, *args, **kw)
+    if not whole or cache.current.taps:
+        return own(x, cache.current, *factors)
+    return x if own.first else whole(x, cache.current, *factors)
+
+
+def _is_dense(layer: seam.Module) -> bool:
+    return (
+        seam.stock_class(layer) in BLOCKS
+        and seam.stock_class(layer.self_attn.rope) in ROPES
+        and all(hasattr(linear, "matrix") for linear in _linears(layer))
+    )
+
+
+def _block(layer: seam.Module) -> Block:
+    attention = layer.self_attn
+    norms = [layer.input_layernorm, layer.post_attention_layernorm]
+    norms += [attention.q_norm, attention.k_norm] if "q_norm" in attention else []
+    gain = attention.rope.mscale if isinstance(attention.rope, rope_utils.YarnRoPE) else 1.0
+    return Block(
+        [(linear.matrix, linear.get("bias")) for linear in _linears(layer)],
+        [norm.weight for norm in norms],
+        norms[0].eps,
+        round(attention.scale**-2),
+        attention.scale,
+        _settings(attention.rope),
+        float(mx.array(gain, norms[0].weight.dtype)),  # rounded, as MLX's product would
+    )
 
 
 def _linears(block: seam.Module) -> list[seam.Module]:
@@ -35,30 +119,9 @@ def _linears(block: seam.Module) -> list[seam.Module]:
     return [a.q_proj, a.k_proj, a.v_proj, a.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj]
 
 
-class DenseBlock:
-    def __init__(self, block: seam.Module, backend: Backend) -> None:
-        self._backend = backend
-        attention = block.self_attn
-        layers = [(linear.matrix, linear.get("bias")) for linear in _linears(block)]
-        first, second = block.input_layernorm, block.post_attention_layernorm
-        self._dtype = first.weight.dtype
-        head_dim = round(attention.scale**-2)
-        self._before = first.weight, first.eps, layers[:3], head_dim
-        self._after = second.weight, second.eps, layers[3:]
-        self._head_norms = (attention.q_norm, attention.k_norm) if "q_norm" in attention else None
-        self._rope, self._scale = attention.rope, attention.scale
-
-    def __call__(
-        self, stock: Callable[..., mx.array], x: mx.array, *args: Any, **kw: Any
-    ) -> mx.array:
-        """The arguments after x are a factor for the queries (only Ministral's), mask and cache."""
-        *factors, mask, cache = *args, *kw.values()
-        if not isinstance(cache, LayerView) or x.dtype != self._dtype:
-            return stock(x, *args, **kw)
-        q, k, v = self._backend.project_heads(x, *self._before)
-        if self._head_norms:
-            q, k = self._head_norms[0](q), self._head_norms[1](k)
-        q, k = self._rope(q, offset=cache.offset), self._rope(k, offset=cache.offset)
-        q = q * factors[0] if factors else q
-        attended = attend(q, k, v, cache, self._scale, mask)
-        return self._backend.feed_forward(x, attended, *self._after)
+def _settings(rope: seam.Module) -> RopeSettings | None:
+    if isinstance(rope, smollm3.NoPE):
+        return None
+    if isinstance(rope, nn.RoPE):
+        return rope.dims, rope.traditional, rope.base, rope.scale, None
+    return rope.dims, rope.traditional, None, 1.0, rope._freqs

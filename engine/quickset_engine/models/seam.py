@@ -5,6 +5,8 @@ Nothing in mlx or mlx-lm is patched. Each module of a loaded model gets a privat
 """
 
 import copy
+import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FunctionType, SimpleNamespace
@@ -128,6 +130,22 @@ def install_ops(
     return swapped
 
 
+def bytes_saved(model: Module) -> int:
+    """By a back end that holds weights in fewer bytes than their files do."""
+    return sum(getattr(module, "bytes_saved", 0) for module in model.modules())
+
+
+def unpacked_layers(model: Module) -> dict[str, str]:
+    """The kinds of layer whose matrices `install_ops` has left to MLX, and where they are."""
+    paths: defaultdict[str, set[str]] = defaultdict(set)
+    for path, module in model.named_modules():
+        weight = module.get("weight")
+        is_matrix = isinstance(weight, mx.array) and weight.ndim > 1 and weight.shape[-1] > 4
+        if is_matrix and not isinstance(module, (*PER_HEAD, nn.Conv1d)):
+            paths[stock_class(module).__name__].add(re.sub(r"\b\d+\b", "*", path))
+    return {kind: ", ".join(sorted(found)) for kind, found in paths.items()}
+
+
 def _with_globals(function: FunctionType, scope: dict[str, Any]) -> FunctionType:
     twin = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
     twin.__kwdefaults__ = function.__kwdefaults__
@@ -139,7 +157,11 @@ def _use_matrix(module: Module, backend: Backend) -> None:
     outputs = module.weight.shape[0]
     # Stock code also multiplies by the transpose of a weight for each head, so those stay.
     take = module.get if isinstance(module, PER_HEAD) else module.pop
-    matrix = backend.matrix(take("weight"), (take("scales"), take("biases")) if bits else (), bits)
+    weight, mode = take("weight"), module.mode if bits else "affine"
+    scales = tuple(take(name) for name in ("scales", "biases") if module.get(name) is not None)
+    matrix = backend.matrix(weight, scales, bits, mode)
+    if not bits and "weight" not in module:
+        module.bytes_saved = max(0, weight.nbytes - matrix.nbytes)
 
     def through_experts(_: Module, x: mx.array, indices: mx.array, **_hints: bool) -> mx.array:
         indices = mx.broadcast_to(indices, mx.broadcast_shapes(x.shape[:-2], indices.shape))
@@ -171,7 +193,5 @@ def _wants_matrix(module: Module, backend: Backend) -> bool:
         return is_half_experts and not backend.traits.half_experts
     if type(module) not in (*LINEAR, *EMBEDDINGS, *EXPERTS, *PER_HEAD):
         return False
-    if "scales" in module:
-        return module.mode == "affine" and module.bits in (4, 8)
     # Gemma 3n rewrites its narrowest weights in every pass.
     return type(module) is not nn.Linear or module.weight.shape[-1] > 4

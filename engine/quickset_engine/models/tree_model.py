@@ -36,11 +36,11 @@ class TreeModel:
         self._deep_stack = 0  # layers to whose outputs some pass has added an image's rows
 
         adapt(module)
-        fuse_blocks(module, backend)
+        is_one_op = fuse_blocks(module, backend)
         stock = stock_caches.make_prompt_cache(module)
         # Layers past the last cache only lead to logits, so most prefill chunks never run them.
         for index, layer in enumerate(module.layers[: len(stock) - 1]):
-            if index in backend.traits.eval_after:
+            if index in backend.traits.eval_after and not is_one_op:
                 seam.wrap(layer, "__call__", self._start)
         mixers = [(m, mix) for m in module.modules() if (mix := MIXERS.get(seam.stock_class(m)))]
         for mixer, forward in mixers:
@@ -104,15 +104,16 @@ class TreeModel:
         return self._current.with_images(out, depth) if self._current else out
 
     def _layer_for(self, stock: Any, knows_mixer: bool) -> Layer:
-        kind = type(stock)
+        kind, backend = type(stock), self._backend
+        slots = partial(KeyValues, move=backend.move_slots if backend.traits.fused_layers else None)
         if kind is stock_caches.KVCache:
-            return KeyValues()
+            return slots()
         if kind is stock_caches.RotatingKVCache and not stock.keep:
-            return KeyValues(stock.max_size)
+            return slots(stock.max_size)
         if kind is stock_caches.ChunkedKVCache:
-            return KeyValues(stock.chunk_size)
+            return slots(stock.chunk_size)
         if kind is stock_caches.ArraysCache and knows_mixer:
-            return RecurrentState(self._backend)
+            return RecurrentState(backend)
         raise NotImplementedError(f"it has layers with a state of their own kind ({kind.__name__})")
 
     def _mix(

@@ -131,7 +131,7 @@ Rows = Annotated[
 ]
 Chain = Annotated[bool, option("chain", "Draft only the best child of each node.")]
 Quantize = Annotated[
-    int | None, option("quantize", "Quantise the weights while loading them.", metavar="4|8")
+    int | None, option("quantize", "Quantise the weights at load: 2 to 6, or 8.", metavar="BITS")
 ]
 KernelChoice = Annotated[Kernels, option("kernels", "reference uses plain MLX ops only.")]
 Context = Annotated[

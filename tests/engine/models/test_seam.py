@@ -1,12 +1,16 @@
 """A change in mlx-lm must not take Quickset's ops out of a family, or make it wrong, unnoticed."""
 
+import copy
+import itertools
 from dataclasses import replace
-from unittest.mock import Mock
 
+import mlx.core as mx
+import mlx.nn as nn
 import pytest
 from mlx_lm.models import qwen3_5
 
 import tiny
+from quickset_engine.backends import checks
 from quickset_engine.models import Checkpoint, Segment, load_model, seam
 from quickset_engine.models.passes import attend
 from quickset_engine.tree import Tree
@@ -36,13 +40,66 @@ def test_no_model_gets_the_ops_of_another(checkpoint, best_backend):
 @pytest.mark.parametrize("family", DENSE)
 def test_dense_layers_are_fused(checkpoint, best_backend, family):
     """The audit at load compares them with the stock layers."""
-    feed_forward = Mock(side_effect=best_backend.feed_forward)
-    backend = replace(best_backend, feed_forward=feed_forward)
+    calls = []
+
+    def counted(blocks):
+        op = best_backend.dense_blocks(blocks)
+        return lambda *args: calls.append(len(blocks)) or op(*args)
+
+    backend = replace(best_backend, dense_blocks=counted)
     model = load_model(Checkpoint(checkpoint(family, **DENSE[family])), backend)
     assert not model.no_trees
-    feed_forward.reset_mock()
+    calls.clear()
     model.forward([Segment(model.new_cache(), Tree.chain([0]), 1)])
-    assert feed_forward.call_count == model.num_layers
+    assert calls == [model.num_layers]
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("kv_bits", [None, 8])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "ministral3"])
+def test_fused_layers_give_the_bits_of_their_parts(checkpoint, best_backend, family, kv_bits):
+    def logits(backend):
+        model = load_model(Checkpoint(checkpoint(family, dtype="bfloat16")), backend)
+        if kv_bits:
+            model.quantize_caches()
+        one, other, tree = model.new_cache(), model.new_cache(), Tree.branching(9)
+        rows = model.forward([Segment(one, tree, 9), Segment(other, Tree.chain(range(40)), 1)])
+        one.commit(tree.path(5))
+        other.commit(range(40))
+        return rows + model.forward([Segment(other, tree, 9), Segment(one, tree, 9)])
+
+    apart = replace(best_backend, traits=replace(best_backend.traits, fused_layers=False))
+    assert all(map(mx.array_equal, logits(best_backend), logits(apart)))
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize(
+    ("mode", "group", "bits"),
+    [("affine", 32, 3), ("affine", 32, None), ("mxfp4", 32, 4), ("nvfp4", 16, 4), ("mxfp8", 32, 8)],
+)
+def test_every_format_runs_on_the_kernels(checkpoint, best_backend, mode, group, bits):
+    """Without `bits`, each matrix has another width."""
+    widths = itertools.cycle([bits] if bits else [2, 3, 4, 5, 6, 8])
+
+    def packing(_, layer):
+        settings = {"group_size": group, "bits": next(widths), "mode": mode}
+        return hasattr(layer, "to_quantized") and settings
+
+    stock = Checkpoint(checkpoint("qwen3_moe")).lazy_model()
+    nn.quantize(stock, class_predicate=packing)
+    ours, tokens = copy.deepcopy(stock), mx.array([[5, 9, 200]])
+    assert seam.unpacked_layers(ours)
+    seam.install_ops(ours, best_backend, attend)
+    assert not seam.unpacked_layers(ours)
+    checks.compare(ours(tokens), stock(tokens), 0.06)
+
+
+@pytest.mark.cpu_kernels
+def test_layers_without_a_kernel_are_named(checkpoint, make_engine, caplog):
+    assert make_engine(checkpoint("qwen3_5")).info.slow_layers == {}
+    slow = make_engine(checkpoint("deepseek_v3")).info.slow_layers
+    assert slow == {"MoEGate": "model.layers.*.mlp.gate"}
+    assert "MoEGate layers have no kernel" in caplog.text
 
 
 def test_a_mixer_that_upstream_changes_fails_the_audit(checkpoint, best_backend, monkeypatch):

@@ -17,10 +17,16 @@ WIDE |= {"dtype": "bfloat16", "vocab_size": 4096}
 
 
 @pytest.mark.parametrize(
-    ("kind", "family", "kv_bits"),
-    [("cpu", "llama", None), ("cpu", "qwen3_5", 8), ("metal", "llama", None)],
+    ("kind", "family", "dtype", "kv_bits"),
+    [
+        ("cpu", "llama", "bfloat16", None),
+        ("cpu", "qwen3_5", "float16", 8),
+        ("metal", "llama", "bfloat16", None),
+    ],
 )
-def test_the_plan_covers_the_peak_closely(checkpoint, home, best_backend, kind, family, kv_bits):
+def test_the_plan_covers_the_peak_closely(
+    checkpoint, home, best_backend, kind, family, dtype, kv_bits
+):
     """The longest prompt, the widest trees, and all that a request can ask of the logits.
 
     On Linux the CPU kernels stand in for a GPU's matmul and fused attention, under its traits.
@@ -31,7 +37,7 @@ def test_the_plan_covers_the_peak_closely(checkpoint, home, best_backend, kind, 
         backend = replace(backend, traits=traits)
     elif (kind == "metal") != mx.metal.is_available():
         pytest.skip("the CPU kernels are for Linux")
-    folder = checkpoint(family, **WIDE)
+    folder = checkpoint(family, **WIDE | {"dtype": dtype})
     options = Options(home=home, context=CONTEXT, rows=64, max_batch=1, kv_bits=kv_bits)
     gc.collect()
     others = mx.get_active_memory()

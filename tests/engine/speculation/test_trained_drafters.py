@@ -33,7 +33,10 @@ from quickset_engine.tree import Tree
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_guesses_are_the_reference_implementations(load, name, kernels):
-    assert_as_reference(*load(name, kernels=kernels), name)
+    engine, drafter = load(name, kernels=kernels)
+    # Beside 4-bit weights, the CPU kernels round the activations to 8 bits.
+    rounds = "nvfp4" in name and engine.model.backend.traits.packs_weights
+    assert_as_reference(engine, drafter, name, tolerance=0.05 if rounds else 2e-4)
 
 
 @pytest.mark.parametrize("name", ["dflash", "dflash2"])

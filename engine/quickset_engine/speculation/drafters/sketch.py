@@ -18,6 +18,9 @@ from .trained.config import BlockConfig, Settings
 from .trained.context import tapped_footprint
 
 TRAINED_BITS = 4  # beside a quantised target, whose passes would else cost little more than a step
+# On the CPU kernels a step costs what reading the weights does. At 6 bits a draft model guesses
+# nearly as well as at 16, and below that it loses more tokens than it saves time.
+DRAFT_BITS = 6
 CACHED_BYTES = 32 << 20  # smaller weights stay in the processor's cache
 
 
@@ -62,8 +65,7 @@ def sketch_drafter(
 
 def _draft_model(draft: Checkpoint, traits: Traits, bits: int | None) -> DrafterSketch:
     whole = sketch(draft, traits)
-    # On the CPU kernels a step costs what reading the weights does, and 8 bits guess as well as 16.
-    bits = bits or (8 if traits.packs_weights and whole.weights > CACHED_BYTES else None)
+    bits = bits or (DRAFT_BITS if traits.packs_weights and whole.weights > CACHED_BYTES else None)
     if bits := None if draft.bits else bits:
         (draft := copy.copy(draft)).quantize(bits)
     found = sketch(draft, traits) if bits else whole
