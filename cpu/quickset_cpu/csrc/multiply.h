@@ -41,16 +41,11 @@ const float* stage_rows(Packed w, Buffer x, Tiling tiling) {
   return staged;
 }
 
+// Adds x times one panel to sums [rows][kPanel], a block of weights at a time.
 template <class Kernel>
-void multiply_panel(const float* staged, Tiling tiling, const Projection& p, int panel) {
-  static thread_local std::vector<float> buffer;
+void add_panel(const float* staged, Tiling tiling, const Projection& p, int panel, float* sums) {
   const Packed w = expanded(p.weight);
   const Geometry stored(p.weight), geometry(w);
-  const int output = panel * kPanel, width = std::min(kPanel, w.outputs - output);
-  float start[kPanel] = {}, *sums = scratch(buffer, size_t(tiling.rows) * kPanel);
-  if (p.bias.data) read_floats(p.bias, output, width, start);
-  for (int r = 0; r < tiling.rows; ++r) std::memcpy(sums + r * kPanel, start, sizeof start);
-
   // Expanding takes about as long as three rows do, and so has that share of the prefetching.
   const bool is_compact = w.format != p.weight.format;
   const int early = is_compact ? 192 / (tiling.rows + 5) : 0;
@@ -78,6 +73,17 @@ void multiply_panel(const float* staged, Tiling tiling, const Projection& p, int
     }
     from.data += bytes;
   }
+}
+
+template <class Kernel>
+void multiply_panel(const float* staged, Tiling tiling, const Projection& p, int panel) {
+  static thread_local std::vector<float> buffer;
+  const Packed w = p.weight;
+  const int output = panel * kPanel, width = std::min(kPanel, w.outputs - output);
+  float start[kPanel] = {}, *sums = scratch(buffer, size_t(tiling.rows) * kPanel);
+  if (p.bias.data) read_floats(p.bias, output, width, start);
+  for (int r = 0; r < tiling.rows; ++r) std::memcpy(sums + r * kPanel, start, sizeof start);
+  add_panel<Kernel>(staged, tiling, p, panel, sums);
   with_type(p.out.dtype, [&]<class T>(T) {
     for (int r = 0; r < tiling.rows; ++r)
       convert(sums + r * kPanel, p.out.as<T>() + size_t(r) * w.outputs + output, width);

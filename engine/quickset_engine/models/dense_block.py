@@ -39,24 +39,24 @@ ROPES = {nn.RoPE, rope_utils.Llama3RoPE, rope_utils.YarnRoPE, smollm3.NoPE}
 
 def fuse_blocks(model: seam.Module, backend: Backend) -> bool:
     """Returns whether all layers are fused. The first then runs them all, if none is tapped."""
-    layers = dict(enumerate(model.layers if backend.traits.fused_layers else ()))
-    blocks = {index: _block(layer) for index, layer in layers.items() if _is_dense(layer)}
-    is_whole = len(blocks) == len(model.layers)
-    whole = Run(list(blocks.values()), 0, backend) if is_whole else None
-    for index, block in blocks.items():
-        seam.wrap(layers[index], "__call__", partial(_call, Run([block], index, backend), whole))
-    return is_whole
+    layers = enumerate(model.layers if backend.traits.fused_layers else ())
+    dense = {index: layer for index, layer in layers if _is_dense(layer)}
+    whole = Run(model.layers, 0, backend) if len(dense) == len(model.layers) else None
+    for index, layer in dense.items():
+        seam.wrap(layer, "__call__", partial(_call, Run([layer], index, backend), whole))
+    return whole is not None
 
 
 class Run:
     """Consecutive layers, as one op."""
 
-    def __init__(self, blocks: Sequence[Block], first: int, backend: Backend) -> None:
-        self.first, self._end = first, first + len(blocks)
+    def __init__(self, layers: Sequence[seam.Module], first: int, backend: Backend) -> None:
+        blocks = [_block(layer) for layer in layers]
+        self.first, self._end = first, first + len(layers)
         self.dtype = blocks[0].norms[0].dtype
         self._op = backend.dense_blocks(blocks)
-        keys, head_dim = blocks[0].layers[1][0].apply(blocks[0].norms[0]), blocks[0].head_dim
-        self._slot = mx.zeros((1, keys.size // head_dim, 1, head_dim), self.dtype)
+        shape = 1, layers[0].self_attn.n_kv_heads, 1, blocks[0].head_dim
+        self._slot = mx.zeros(shape, self.dtype)
 
     def __call__(self, x: mx.array, current: Pass, *factors: mx.array) -> mx.array:
         members = list(zip(current.caches, current.layouts, strict=True))
