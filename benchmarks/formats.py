@@ -1,6 +1,7 @@
 """Plain decoding in each format of weights, beside the rate at which this machine reads memory.
 
-All take turns token by token, so that a change of load hits them alike. It needs 14 GB.
+All take turns token by token, so that a change of load hits them alike. It needs 15 GB, and most
+of its minutes go to MLX's quantising into 4-bit floats.
 Usage: python benchmarks/formats.py [MODEL]
 """
 
