@@ -23,6 +23,7 @@ from drafting import (
     start,
 )
 from helpers import floats, run
+from quickset_cpu.kernels import PackedMatrix
 from quickset_engine import Sampling
 from quickset_engine.models import Checkpoint, Segment, load_model
 from quickset_engine.speculation.builder import Node
@@ -32,11 +33,17 @@ from quickset_engine.tree import Tree
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 @pytest.mark.parametrize("name", DRAFTERS)
-def test_guesses_are_the_reference_implementations(load, name, kernels):
-    engine, drafter = load(name, kernels=kernels)
-    # Beside 4-bit weights, the CPU kernels round the activations to 8 bits.
-    rounds = "nvfp4" in name and engine.model.backend.traits.packs_weights
-    assert_as_reference(engine, drafter, name, tolerance=0.05 if rounds else 2e-4)
+def test_guesses_are_the_reference_implementations(load, name, kernels, monkeypatch):
+    pack = PackedMatrix.__init__
+
+    def unrounded(matrix, native, weight, scales=(), bits=0, mode="affine"):
+        """The reference has exact activations, and the kernels round them beside NVFP4."""
+        pack(matrix, native, weight, scales, bits, mode)
+        if mode == "nvfp4":
+            pack(matrix, native, matrix.rows(mx.arange(len(weight))))
+
+    monkeypatch.setattr(PackedMatrix, "__init__", unrounded)
+    assert_as_reference(*load(name, kernels=kernels), name)
 
 
 @pytest.mark.parametrize("name", ["dflash", "dflash2"])
