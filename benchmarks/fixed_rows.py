@@ -11,8 +11,8 @@ from collections import Counter, defaultdict
 from statistics import geometric_mean
 
 from quickset_engine import Engine, Options, Request, Seq
-from quickset_engine.loaded import LoadedModel
-from quickset_engine.models.catalog import DEFAULT_MODEL
+from quickset_engine.loading.catalog import DEFAULT_MODEL
+from quickset_engine.loading.loaded import LoadedModel
 from quickset_engine.speculation.budget import Budget
 from quickset_engine.speculation.planner import Planner
 from quickset_server.bench.prompts import BUILT_IN, read_prompts
@@ -33,7 +33,7 @@ def decode(engines: dict[str, Engine], seqs: dict[str, Seq]) -> dict[str, float]
 
 
 def main(bits: str, *names: str) -> None:
-    model = LoadedModel(DEFAULT_MODEL, Options(quantize=None if bits == "16" else int(bits)))
+    model = LoadedModel.load(DEFAULT_MODEL, Options(quantize=None if bits == "16" else int(bits)))
     drafters, counts = model.drafters, model.row_counts
     costs, engines = model.measure_costs(), {}
     for name in names:

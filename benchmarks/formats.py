@@ -19,8 +19,10 @@ import numpy as np
 
 from quickset_cpu.cores import usable_cores
 from quickset_engine.backends import Backend, load_backend
-from quickset_engine.models import Checkpoint, Segment, load_model
-from quickset_engine.models.catalog import DEFAULT_MODEL
+from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.loading.catalog import DEFAULT_MODEL, repository
+from quickset_engine.models import Segment, load_model
+from quickset_engine.models.build import lazy_module
 from quickset_engine.options import default_home
 from quickset_engine.tree import Tree
 
@@ -35,15 +37,15 @@ Job = tuple[int, Callable[[], object]]  # the bytes that it reads
 
 class Formatted(Checkpoint):
     def __init__(self, name: str, format: str) -> None:
-        super().__init__(name)
+        super().__init__(repository(name))
         self._format = format
 
     @property
     def bits(self) -> int | None:
         return FORMATS[self._format][1] or None
 
-    def lazy_model(self) -> Any:
-        model = super().lazy_model()
+    def build(self) -> Any:
+        model = lazy_module(self)
         if self.bits:
             nn.quantize(model, class_predicate=self._packing)
         return model
@@ -54,9 +56,9 @@ class Formatted(Checkpoint):
         return hasattr(layer, "to_quantized") and {"group_size": group, "bits": bits, "mode": mode}
 
 
-def decoding(checkpoint: Checkpoint, backend: Backend) -> Job:
+def decoding(checkpoint: Formatted, backend: Backend) -> Job:
     before = mx.get_active_memory()
-    model = load_model(checkpoint, backend)
+    model = load_model(checkpoint, backend, Formatted.build)
     assert not model.no_trees, model.no_trees
     cache, tokens = model.new_cache(), [1]
 

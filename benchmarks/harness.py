@@ -39,7 +39,8 @@ class Server:
 
     def metric(self, name: str) -> float:
         text = self.ask("/metrics")[1].decode()
-        return float(re.findall(rf"(?m)^quickset_{name} (\S+)$", text)[0])
+        series = f"quickset_{name}(?:{{model=[^}}]*}})?"  # with a label, the default model's
+        return float(re.findall(rf"(?m)^{series} (\S+)$", text)[0])
 
     def megabytes(self, field: str = "VmRSS") -> float:
         status = Path(f"/proc/{self.process.pid}/status").read_text()

@@ -84,7 +84,7 @@ def round_ms(engine: Engine, context: int, drafters: list[Any]) -> tuple[float, 
 
 
 def main() -> None:
-    with mock.patch("quickset_engine.models.Checkpoint.context", 40_000):
+    with mock.patch("quickset_engine.checkpoints.Checkpoint.context", 40_000):
         engine = Engine(MODEL, Options(drafter="none"))
     for drafters in [LookupDrafter()], [LookupDrafter(), Lattice()]:
         for context, target in (128, 0.5), (32_768, 1.0):

@@ -8,7 +8,7 @@ import sys
 import mlx.core as mx
 
 from quickset_engine import Engine, Options, Request
-from quickset_engine.models.catalog import DEFAULT_MODEL
+from quickset_engine.loading.catalog import DEFAULT_MODEL
 from quickset_server.bench.prompts import filler
 
 
@@ -21,7 +21,7 @@ def main(model: str = DEFAULT_MODEL, bits: str = "") -> None:
         return updates[0].timings.ttft_ms / 1e3, [t for u in updates for t in u.tokens]
 
     for length in 410, 512, 4096:
-        engine.scheduler.parking.shrink(0)
+        engine.scheduler.prefix_cache.shrink(0)
         mx.reset_peak_memory()
         history = engine.tokenizer.encode(filler(length // 8, seed=length), verbose=False)[:length]
         cold, reply = first_token_s(history, tokens=16)

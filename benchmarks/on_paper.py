@@ -27,9 +27,9 @@ from mlx_lm.models import qwen3_5
 from paper_device import PaperDevice, count_bytes, count_launches, fused
 
 from quickset_engine import Engine, Options, Request, Sampling
+from quickset_engine.backends.autotune import Tuning
 from quickset_engine.backends.metal import metal_backend
-from quickset_engine.backends.trials import Trial
-from quickset_engine.loaded import LoadedModel
+from quickset_engine.loading.loaded import LoadedModel
 from quickset_engine.speculation.budget import Budget, Costs
 from quickset_engine.speculation.drafters.trained import block
 from quickset_engine.speculation.drafters.trained.config import BlockConfig
@@ -74,10 +74,10 @@ def load(folder: Path, drafts: bool) -> Engine:
     options = Options(drafter=drafter, rows=1, memory=MEMORY, home=folder)
     backend = replace(metal_backend(), rms_norm=fused("rms_norm"), swiglu=fused("swiglu"))
     with (
-        mock.patch("quickset_engine.backends.metal.run_trial", lambda op, *_: Trial(op, "")),
+        mock.patch("quickset_engine.backends.metal.tune", lambda op, *_: Tuning(op, "")),
         mock.patch("quickset_engine.models.audit.tree_error", lambda *_: 0.0),
     ):
-        model = LoadedModel(str(folder / "target"), options, backend)
+        model = LoadedModel.load(str(folder / "target"), options, backend)
     if not drafts:
         return Engine(model)
     budget = Budget((1, 8), Costs({1: 20.0, 8: 20.0}))  # so that it chooses 8 rows
@@ -153,7 +153,7 @@ def chunks(folder: Path) -> list[int]:
 
 
 def main() -> None:
-    logging.getLogger("quickset_engine.scheduling").setLevel(logging.ERROR)  # each load's context
+    logging.getLogger("quickset_engine.loading").setLevel(logging.ERROR)  # each load's context
     with tempfile.TemporaryDirectory() as name:
         weights = write_pair(folder := Path(name))
 

@@ -14,8 +14,8 @@ from statistics import median
 from harness import tiny_model
 
 from quickset_engine import Engine, Options, Request, Update
-from quickset_engine.loaded import LoadedModel
-from quickset_engine.models.catalog import DEFAULT_MODEL
+from quickset_engine.loading.catalog import DEFAULT_MODEL
+from quickset_engine.loading.loaded import LoadedModel
 from quickset_server.bench.prompts import filler
 
 HYBRID = {"hidden_size": 768, "intermediate_size": 2560, "num_hidden_layers": 8, "head_dim": 128}
@@ -44,7 +44,7 @@ def measure(model: LoadedModel) -> None:
 
     first, opening = Engine(model), message(20, 4096)
     history, cold = turn(first, opening + message(21, 24))
-    cold_ms, one = cold[0].timings.ttft_ms, first.scheduler.parking.store.nbytes
+    cold_ms, one = cold[0].timings.ttft_ms, first.scheduler.prefix_cache.store.nbytes
     first.save()
     print(f"cold: {cold_ms / 1e3:.2f} s, {first.stats().disk_written / 1e6:.0f} MB written")
 
@@ -62,19 +62,19 @@ def measure(model: LoadedModel) -> None:
     before = set(model.options.home.rglob("*.safetensors"))
     turn(first, history + message(23, 184))
     first.save()
-    tiers = first.scheduler.parking.store.tiers
+    tiers = first.scheduler.prefix_cache.store.tiers
     for path in set(model.options.home.rglob("*.safetensors")) - before:
         kind = type(tiers.entries[path.stem]).__name__
         print(f"a turn of 200 tokens wrote a {kind.lower()} of {path.stat().st_size / 1e6:.1f} MB")
 
-    first.scheduler.parking.shrink(0)
+    first.scheduler.prefix_cache.shrink(0)
     for seed in range(30, 46):
         turn(first, opening + message(seed, 24), tokens=4)
-    many = first.scheduler.parking.store.nbytes
+    many = first.scheduler.prefix_cache.store.nbytes
     print(f"16 conversations: {many / 1e6:.0f} MB, {many / one:.2f} times one (target 1.5)")
 
     plain = Engine(model)
-    plain.scheduler.parking.store.tiers.disk = None
+    plain.scheduler.prefix_cache.store.tiers.disk = None
     ratios = []
     for seed in range(50, 54):
         pair = (first, plain) if seed % 2 else (plain, first)
@@ -88,7 +88,7 @@ def main(name: str = DEFAULT_MODEL, bits: str = "") -> None:
         with tiny_model("qwen3_5", **HYBRID) as folder:
             return main(folder, bits)
     options = Options(quantize=int(bits) if bits else None, rows=4)
-    model = LoadedModel(name, options)
+    model = LoadedModel.load(name, options)
     with tempfile.TemporaryDirectory(dir=options.home) as home:
         model.options = replace(options, home=Path(home), disk_cache=10**10)
         return measure(model)

@@ -13,8 +13,11 @@ import numpy as np
 
 from quickset_engine import Engine, Request
 from quickset_engine.backends import Backend, load_backend
-from quickset_engine.models import Checkpoint, Segment, load_model
-from quickset_engine.models.catalog import DEFAULT_MODEL
+from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.loading import catalog
+from quickset_engine.loading.catalog import DEFAULT_MODEL
+from quickset_engine.models import Segment, load_model
+from quickset_engine.models.build import lazy_module
 from quickset_engine.options import default_home
 from quickset_engine.tree import Tree
 from quickset_server.bench.prompts import BUILT_IN, read_prompts
@@ -22,11 +25,10 @@ from quickset_server.bench.prompts import BUILT_IN, read_prompts
 REPLY = 64
 
 
-class Float32(Checkpoint):
-    def lazy_model(self) -> Any:
-        model = super().lazy_model()
-        model.set_dtype(mx.float32)
-        return model
+def in_float32(checkpoint: Checkpoint) -> Any:
+    module = lazy_module(checkpoint)
+    module.set_dtype(mx.float32)
+    return module
 
 
 def conversations(name: str) -> list[list[int]]:
@@ -42,10 +44,10 @@ def conversations(name: str) -> list[list[int]]:
 def log_probabilities(
     name: str, bits: int, backend: Backend, texts: list[list[int]], kv_bits: int = 0
 ) -> np.ndarray:
-    checkpoint = Float32(name)
+    checkpoint = catalog.find(name)
     if bits:
         checkpoint.quantize(bits)
-    model, rows = load_model(checkpoint, backend), []
+    model, rows = load_model(checkpoint, backend, in_float32), []
     if kv_bits:
         model.quantize_caches()
     for text in texts:

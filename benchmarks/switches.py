@@ -15,9 +15,9 @@ from pathlib import Path
 from harness import CHAT, Server, serving
 
 from quickset_engine import Options
-from quickset_engine.models.locating import locate
+from quickset_engine.loading import catalog
+from quickset_engine.loading.plan import plan_load
 from quickset_engine.options import default_home
-from quickset_engine.outline import plan_memory
 
 CONTEXT = 2048
 OPENING = " ".join(f"Shelf {n} holds {n * 37 % 101} jars." for n in range(30))
@@ -56,8 +56,9 @@ def converse(server: Server, names: list[str], switches: int) -> None:
 
 
 def main(switches: str = "50", model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
-    name, folder = locate(model)
-    plan = plan_memory(name, Options(drafter="lookup", context=CONTEXT))
+    found = catalog.find(model)
+    name, folder = found.name, found.folder
+    plan = plan_load(name, Options(drafter="lookup", context=CONTEXT)).memory
     limit = plan.peak(CONTEXT) + plan.weights // 2
     with tempfile.TemporaryDirectory() as scratch:
         rival = shutil.copytree(folder, Path(scratch, "rival"))

@@ -19,10 +19,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from quickset_engine import Engine, Options, Request, ring
-from quickset_engine.loaded import LoadedModel
+from quickset_engine import Engine, Options, Request, distributed
+from quickset_engine.distributed.link import Message
+from quickset_engine.loading.loaded import LoadedModel
 from quickset_engine.models import Segment
-from quickset_engine.ring.link import Message
 from quickset_engine.speculation.budget import Budget, Costs
 from quickset_engine.speculation.planner import Planner
 from quickset_engine.tree import Tree
@@ -49,7 +49,7 @@ def decode(engine: Engine, tokens: int) -> Facts:
         count, ms = count + tokens - 1, ms + later[-1].timings.decode_ms
         rounds, rows = rounds + len(later), rows + sum(update.rows for update in later)
         trips += leader.trips - before if leader else 0
-    engine.scheduler.parking.shrink(0)
+    engine.scheduler.prefix_cache.shrink(0)
     return {"speed": count / ms * 1e3, "rows": rows / rounds, "trips": trips / rounds} | {
         "replies": replies
     }
@@ -65,13 +65,13 @@ def measure(model: LoadedModel, tokens: int) -> Facts:
 
 def be_a_rank(arguments: argparse.Namespace) -> Facts:
     options = Options(home=arguments.home)
-    if not ring.is_launched():
-        return measure(LoadedModel(arguments.model, options), arguments.tokens)
-    if (link := ring.join()).rank:
-        ring.follow(link, arguments.model, options)
+    if not distributed.is_launched():
+        return measure(LoadedModel.load(arguments.model, options), arguments.tokens)
+    if (link := distributed.join()).rank:
+        distributed.follow(link, arguments.model, options)
         return {}
-    leader = ring.Leader(link)
-    facts = measure(ring.SplitModel(leader, arguments.model, options), arguments.tokens)
+    leader = distributed.Leader(link)
+    facts = measure(distributed.PipelineModel(leader, arguments.model, options), arguments.tokens)
     start = time.perf_counter()
     for _ in range(10):
         leader.trip(Message({"kind": "beat"}))

@@ -45,7 +45,7 @@ class Script:
     The real model still runs, so caches and commits are real. Only its logits are replaced.
     """
 
-    name, breadth, is_free, rewinds = "oracle", 0, True, True
+    name, breadth, is_free, is_trimmable = "oracle", 0, True, True
 
     def __init__(self, engine, oracle=True):
         self.tokens = []
@@ -87,7 +87,7 @@ class Script:
             root.offer(self.name, offer(len(seq.reply)))
 
 
-def parked_and_resumed(model, cache):
+def cached_and_resumed(model, cache):
     """A copy of a cache, by way of its slots and its snapshot."""
     twin = model.new_cache()
     twin.restore(cache.length, cache.slots(0, cache.length) | cache.snapshot())

@@ -14,12 +14,12 @@ import numpy as np
 
 from conversations import OPEN_REPLY, drain, message
 from helpers import floats, random_tree, run
-from quickset_engine import Engine, Options, Request, Sampling, ring
+from quickset_engine import Engine, Options, Request, Sampling, distributed
 from quickset_engine.backends import load_backend
-from quickset_engine.loaded import LoadedModel
+from quickset_engine.distributed import following
+from quickset_engine.distributed.link import Message
+from quickset_engine.loading.loaded import LoadedModel
 from quickset_engine.models import Segment
-from quickset_engine.ring import following
-from quickset_engine.ring.link import Message
 from quickset_engine.tree import Tree
 
 
@@ -67,7 +67,7 @@ def same_logits(split, whole):
 
 
 def same_guesses(split, whole):
-    """The drafter's taps are right if every tree is, also after resuming from a stored prefix."""
+    """The drafter's inputs are right if every tree is, also after resuming from a cached prefix."""
     traces = []
     for engine in Engine(split), Engine(whole):
         del engine.planner.drafters[0]  # lookup
@@ -100,29 +100,29 @@ def same_replies(split, whole):
         elif action == "cancel" and seqs:
             engine.cancel(rng.choice(seqs[-4:]))
         elif action == "evict":
-            scheduler.parking.shrink(scheduler.parking.nbytes // 3)
+            scheduler.prefix_cache.shrink(scheduler.prefix_cache.nbytes // 3)
         else:
-            memory.for_caches, trips = 1 if action == "squeeze" else room, split.leader.trips
+            scheduler.limit, trips = 1 if action == "squeeze" else room, split.leader.trips
             engine.step()
             assert split.leader.trips <= trips + 1
-    memory.for_caches = room
+    scheduler.limit = room
     drain(engine)
     assert scheduler.preemptions
     assert sum(seq.cached_tokens > 0 for seq in seqs) > 2
     for seq in seqs:
-        cold.scheduler.parking.shrink(0)
+        cold.scheduler.prefix_cache.shrink(0)
         expected = run(cold, seq.request.prompt, sampling=seq.request.sampling, max_tokens=12)[0]
         assert seq.reply == (
             expected[: len(seq.reply)] if seq.finish_reason == "abort" else expected
         )
-    scheduler.parking.shrink(0)
+    scheduler.prefix_cache.shrink(0)
 
 
 def lead(leader, backend, check, model, options):
     """What went wrong, if anything."""
     try:
-        split = ring.SplitModel(leader, model, options, backend)
-        globals()[check](split, LoadedModel(model, options, backend))
+        split = distributed.PipelineModel(leader, model, options, backend)
+        globals()[check](split, LoadedModel.load(model, options, backend))
         gc.collect()
         split.time_pass(1)  # which takes along the last commands
     except Exception:
@@ -133,12 +133,12 @@ def lead(leader, backend, check, model, options):
 
 
 def main(cases, home):
-    link, backend, outcomes = ring.join(), load_backend("auto", home), {}
+    link, backend, outcomes = distributed.join(), load_backend("auto", home), {}
     following.load_backend = lambda *_: backend
     for name, (check, model, fields) in json.loads(cases.read_text()).items():
         options = Options(home=home, **fields)
         if not link.rank:
-            outcomes[name] = lead(ring.Leader(link), backend, check, model, options)
+            outcomes[name] = lead(distributed.Leader(link), backend, check, model, options)
             cases.with_name("outcomes.json").write_text(json.dumps(outcomes))
             continue
         last = (rank := following.Rank(link, model, options)).run()
@@ -146,9 +146,9 @@ def main(cases, home):
         last.fields["left"].append(held or 0)
         link.send(last)
     if link.rank:
-        ring.follow(link, model, options)
+        distributed.follow(link, model, options)
     else:
-        ring.Leader(link).close()
+        distributed.Leader(link).close()
 
 
 if __name__ == "__main__":

@@ -14,7 +14,6 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from helpers import Script
-from quickset_engine import Engine
 from quickset_server.runtime.worker import Worker
 from quickset_server.serving import Server
 
@@ -43,9 +42,11 @@ class Client:
         return self.http.post("/v1/chat/completions", json={"messages": HELLO} | fields)
 
     def metric(self, name, **labels):
+        """The first sample with these labels, which without `model` is the default model's."""
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = (sample for family in families for sample in family.samples)
-        return next(s.value for s in samples if (s.name, s.labels) == (f"quickset_{name}", labels))
+        named = (sample for sample in samples if sample.name == f"quickset_{name}")
+        return next(sample.value for sample in named if sample.labels.items() >= labels.items())
 
 
 @contextmanager
@@ -74,20 +75,14 @@ def server_process(log, home, *flags, env=None, command=QUICKSET):
 
 @contextmanager
 def server_thread(config, scripted=True):
-    scripts = []
-
-    def load():
-        engine = Engine(config.model, config.engine)
-        scripts.append(Script(engine) if scripted else None)
-        return engine
-
-    worker = Worker(load, config)
+    worker = Worker(config)
     server = Server(worker, config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         client = Client(f"http://127.0.0.1:{listener.getsockname()[1]}")
-        client.script, client.worker, client.server = scripts[0], worker, server
+        client.worker, client.server, client.model = worker, server, worker.host.default
+        client.script = Script(client.model.engine) if scripted else None
         try:
             yield client
         finally:

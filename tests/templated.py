@@ -13,7 +13,7 @@ import tiny
 from quickset_engine import Sampling, Vocabulary
 from quickset_engine.sampling.sampler import Sampler
 from quickset_server.chat.conversation import Chat, message
-from quickset_server.chat.dialects import Reader, Traits, dialect_for
+from quickset_server.chat.dialects import ChatProfile, Reader, dialect_for
 from quickset_server.chat.events import Answer
 from quickset_server.chat.templates import Prompter
 
@@ -41,12 +41,12 @@ class Model:
             tokenizer.add_special_tokens(sorted(set(re.findall(SPECIAL, source + tokens))))
             tokenizer.save(str(folder / "tokenizer.json"))
             self.tokenizer = tokenizer_utils.load(folder)
-        self.traits = Traits(self.tokenizer, Vocabulary(self.tokenizer, 0))
+        self.profile = ChatProfile(self.tokenizer, Vocabulary(self.tokenizer, 0))
         self._prompter = Prompter(self.tokenizer, 100_000)
 
     def start(self, messages=(USER,), **fields):
         """The dialect, and the prompt's tokens."""
-        dialect = dialect_for(self.traits, Chat(messages=messages, **fields))
+        dialect = dialect_for(self.profile, Chat(messages=messages, **fields))
         return dialect, self._prompter.chat(dialect)
 
     def prompt(self, *messages, **fields):

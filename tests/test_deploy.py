@@ -65,7 +65,7 @@ def stack():
 
 
 def test_promtool_accepts_the_config_and_each_alert_fires_when_it_should():
-    assert "7 rules found" in output_of("promtool", "check", "config", DEPLOY / "prometheus.yml")
+    assert "8 rules found" in output_of("promtool", "check", "config", DEPLOY / "prometheus.yml")
     output_of("promtool", "test", "rules", ROOT / "tests/alerts_test.yml")
 
 

@@ -2,5 +2,3 @@
 
 from .build import BuildError
 from .kernels import CpuKernels
-
-__all__ = ["BuildError", "CpuKernels"]

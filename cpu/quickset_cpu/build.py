@@ -48,13 +48,10 @@ def load_extension(folder: Path, arch: str) -> ModuleType:
 
 
 def _find_compiler() -> list[str]:
-    chosen = os.environ.get("CXX")
-    for command in [shlex.split(chosen)] if chosen else [["c++"], ["g++"], ["clang++"]]:
-        if shutil.which(command[0]):
-            return command
-    if chosen:
-        raise BuildError(f"the compiler in CXX, {chosen!r}, was not found")
-    raise BuildError("no C++ compiler was found: install g++, or set CXX")
+    command = shlex.split(os.environ.get("CXX") or "c++")
+    if not shutil.which(command[0]):
+        raise BuildError(f"the C++ compiler {command[0]!r} was not found: install g++, or set CXX")
+    return command
 
 
 def _fingerprint(arch: str) -> str:

@@ -18,6 +18,10 @@ class Layout(Protocol):
     def parents(self) -> mx.array: ...
 
 
+# The engine's `AttentionMetadata`: layout, past, scale, window, sinks, softcap and reach.
+Metadata = tuple[Layout, int, float, int | None, mx.array | None, float, mx.array | None]
+
+
 class PackedMatrix:
     """A weight matrix, reordered so that matmul reads it as one stream."""
 
@@ -67,21 +71,10 @@ class CpuKernels:
         packed = [([(m.packed, bias) for m, bias in layers], *rest) for layers, *rest in blocks]
         return partial(self._native.run_blocks, self._native.stack_blocks(packed))
 
-    def _attention(
-        self,
-        queries: mx.array,
-        keys: mx.array,
-        values: mx.array,
-        layout: Layout,
-        past: int,
-        scale: float,
-        window: int | None,
-        sinks: mx.array | None,
-        softcap: float = 0.0,
-        reach: mx.array | None = None,
-    ) -> mx.array:
+    def _attention(self, q: mx.array, keys: mx.array, values: mx.array, meta: Metadata) -> mx.array:
+        layout, past, scale, window, *rest = meta
         out: mx.array = self._native.attention(
-            queries, keys, values, layout.parents, past, scale, window or 0, sinks, softcap, reach
+            q, keys, values, layout.parents, past, scale, window or 0, *rest
         )
         return out
 

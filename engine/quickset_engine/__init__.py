@@ -5,13 +5,13 @@ The names in `__all__` are the public Python surface; docs/python.md lists their
 
 from .engine import Engine
 from .errors import LoadError, RequestError
-from .grammar import Grammar, Vocabulary
 from .images import Image
-from .logprobs import Logprob
 from .options import Options
 from .request import ModelInfo, Request, Stats, Timings, Update
 from .sampling import Sampling
+from .sampling.grammar import Grammar, Vocabulary
 from .sampling.limits import ThoughtBudget
+from .sampling.logprobs import Logprob
 from .seq import Seq
 from .trace import Trace
 

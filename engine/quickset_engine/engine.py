@@ -8,18 +8,18 @@ from functools import partial
 import mlx.core as mx
 
 from .errors import RequestError
-from .loaded import LoadedModel
-from .models.vision import Placement
+from .loading.loaded import LoadedModel
 from .options import Options
-from .prefill import Chunk
 from .request import Request, Stats, Update
 from .rounds import Rounds, Updates
 from .sampling.limits import Limit, MinTokens, ThoughtLimit
 from .sampling.output import OutputProcessor, decoder
-from .scheduling.parking import Parking
+from .scheduling.prefill import Chunk
+from .scheduling.prefix_cache import PrefixCache
 from .scheduling.scheduler import Scheduler
 from .seq import Seq, Status
 from .speculation.planner import Planner
+from .vision import Placement
 
 log = logging.getLogger(__name__)
 
@@ -36,15 +36,15 @@ class Engine:
     ) -> None:
         """A model that is loaded already brings its own options."""
         if not isinstance(model, LoadedModel):
-            model = LoadedModel(model, options or Options())
+            model = LoadedModel.load(model, options or Options())
         elif options:
             raise TypeError("a loaded model has its options already")
         self.model = model
         self.options, self.info = model.options, model.info
         self.tokenizer, self.vocabulary = model.tokenizer, model.vocabulary
         self.planner = planner or model.new_planner()
-        parking = Parking(model.new_store(), self.planner.catch_up, model.boundaries)
-        self.scheduler = Scheduler(self.options.max_batch, model.memory, parking, model.encoder)
+        prefix_cache = PrefixCache(model.new_store(), self.planner.catch_up, model.boundaries)
+        self.scheduler = Scheduler(self.options.max_batch, model.memory, prefix_cache, model.tower)
         self._rounds = Rounds(model, self.planner, self.scheduler)
         self._shares_passes = not model.target.no_trees
 
@@ -58,14 +58,14 @@ class Engine:
 
     def stats(self) -> Stats:
         scheduler, memory = self.scheduler, self.model.memory
-        store = scheduler.parking.store
+        store = scheduler.prefix_cache.store
         disk = store.tiers.disk
         return Stats(
             memory_limit=memory.limit,
             weights=memory.weights,
-            cache_limit=memory.for_caches,
-            running_caches=sum(memory.needed(len(seq.tokens)) for seq in scheduler.running),
-            parked_caches=scheduler.parking.nbytes,
+            cache_limit=scheduler.limit,
+            running_caches=scheduler.caches,
+            parked_caches=scheduler.prefix_cache.nbytes,
             mlx_active=mx.get_active_memory(),
             mlx_cached=mx.get_cache_memory(),
             mlx_peak=mx.get_peak_memory(),
@@ -106,10 +106,10 @@ class Engine:
         limits: list[Limit] = [MinTokens(request.min_tokens, ends)] if request.min_tokens else []
         if request.thought:
             limits.append(ThoughtLimit(request.thought, self.tokenizer, self.vocabulary))
-        encoder = self.model.encoder if request.images else None
-        images = Placement(encoder, request.prompt, request.images) if encoder else None
+        tower = self.model.tower if request.images else None
+        images = Placement(tower, request.prompt, request.images) if tower else None
         seq = Seq(request, output, self.model.target.new_cache, self.info.vocab, limits, images)
-        if images and not self.scheduler.holds([seq]):
+        if images and self.scheduler.bytes_for([seq]) > self.model.memory.for_caches:
             raise RequestError(
                 "memory cannot hold this prompt beside the vision tower; see --memory",
                 "prompt",
@@ -148,7 +148,7 @@ class Engine:
 
     def write_cache(self) -> bool:
         """Write one file of the disk cache, for a caller that is idle. False if none was due."""
-        return self.scheduler.parking.store.tiers.write_next()
+        return self.scheduler.prefix_cache.store.tiers.write_next()
 
     def save(self) -> None:
         """Keep what the budget has learned, and all that is due for the disk cache."""
@@ -181,7 +181,7 @@ class Engine:
             else:
                 log.exception("A pass failed, which ends %d request(s)", len(seqs))
                 updates = [(seq, seq.fail(error)) for seq in seqs]
-            self.scheduler.parking.shrink(0)  # it may have been for want of memory
+            self.scheduler.prefix_cache.shrink(0)  # it may have been for want of memory
             mx.clear_cache()
         for seq in seqs:
             if seq.finish_reason:

@@ -118,16 +118,6 @@ class ImageFormat(ABC):
     def placeholders(self, size: Grid) -> str:
         """One for each row that such an image becomes, with the tags between them."""
 
-    @abstractmethod
-    def tower_bytes(self, tokens: int) -> int:
-        """Its weights, and its buffers while it encodes a tile of so many tokens."""
-
-    def needed(self, images: Sequence[Image]) -> int:
-        """The bytes that the tower takes for these."""
-        sizes = {image.measure() for image in images}
-        tokens = [math.prod(grid) for size in sizes for grid in self.grids(size)]
-        return self.tower_bytes(max(tokens)) if tokens else 0
-
     def text(self, image: Image) -> str:
         """What stands for an image in a prompt."""
         size = image.measure()

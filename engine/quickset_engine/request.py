@@ -5,11 +5,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 from .errors import RequestError
-from .grammar import Grammar
 from .images import Image, ImageFormat
-from .logprobs import MAX_TOP, Logprob
 from .sampling import Sampling
+from .sampling.grammar import Grammar
 from .sampling.limits import ThoughtBudget
+from .sampling.logprobs import MAX_TOP, Logprob
 from .sampling.output import FinishReason
 from .trace import Trace
 
@@ -139,13 +139,13 @@ class Stats:
 
     memory_limit: int
     weights: int
-    cache_limit: int  # what the limit leaves for running and parked sequences
+    cache_limit: int  # what the limit leaves for running sequences and cached prefixes
     running_caches: int  # set aside, which is a little more than is in use
-    parked_caches: int
+    parked_caches: int  # of cached prefixes
     mlx_active: int
     mlx_cached: int
     mlx_peak: int
-    parked: int  # sequences
+    parked: int  # sequences in the prefix cache
     preemptions: int  # since the start
     disk_limit: int = 0  # 0 without a disk cache
     disk_bytes: int = 0  # of all models

@@ -6,15 +6,16 @@ from typing import cast
 
 import mlx.core as mx
 
-from .loaded import LoadedModel
-from .logprobs import Logprob, measure
+from .loading.loaded import LoadedModel
 from .models import Segment
-from .prefill import Chunk
 from .request import Update, ms_since
+from .sampling.logprobs import Logprob, measure
+from .scheduling.prefill import Chunk
 from .scheduling.scheduler import Scheduler
 from .seq import Seq
+from .speculation.builder import Node
 from .speculation.planner import Plan, Planner
-from .trace import Trace
+from .trace import Row, Trace
 from .tree import Tree
 
 Updates = list[tuple[Seq, Update]]
@@ -48,7 +49,7 @@ class Rounds:
             seq.pend_path = [] if queues else path
             seq.timings.add_round(len(tree), len(tokens), draft_ms, verify_ms)
             logprobs = self._logprobs(seq, rows, path, tokens)
-            trace = Trace.of(tree, best, path) if seq.request.trace else None
+            trace = _trace(tree, best, path) if seq.request.trace else None
             updates.append((seq, seq.report(tokens, pieces, logprobs, len(tree), trace)))
         # Where two passes overlap or a chunk rides along, the wait is not the time of the trees.
         pass_ms = None if plan.is_queued or queues or chunk else verify_ms
@@ -135,3 +136,11 @@ class Rounds:
 def _wait_for(choices: list[mx.array]) -> list[list[int]]:
     mx.eval(choices)
     return [[token for (token,) in cast(list[list[int]], ids.tolist())] for ids in choices]
+
+
+def _trace(tree: Tree, best: Sequence[Node], path: Sequence[int]) -> Trace:
+    """A tree is its root, as many of the best nodes as it has room for, and then padding."""
+    notes = [(1.0, ()), *((node.score, node.sources) for node in best)]
+    notes += [(0.0, ())] * (len(tree) - len(notes))
+    edges = zip(tree.tokens, tree.parents, strict=True)
+    return Trace([Row(*edge, *notes[row]) for row, edge in enumerate(edges)], tuple(path))

@@ -1,7 +1,8 @@
 """One sequence: its tokens, and exactly which of them the target has seen."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
@@ -14,15 +15,15 @@ from .cache.blocks import Tokens
 from .cache.interface import nested, unnested
 from .cache.kv import ROOM, capacity_for
 from .errors import one_line
-from .logprobs import Logprob
-from .models.vision import Placement
 from .request import Request, Timings, Update, ms_since
 from .sampling.limits import Limit
+from .sampling.logprobs import Logprob
 from .sampling.output import FinishReason, OutputProcessor
+from .sampling.prediction import Prediction
 from .sampling.sampler import Sampler
-from .speculation.prediction import Prediction
 from .trace import Trace
 from .tree import MAX_ROWS
+from .vision import Placement
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +121,7 @@ class Seq:
         return capacity_for(len(self.tokens) + ROOM)
 
     @property
-    def can_be_parked(self) -> bool:
+    def is_cacheable(self) -> bool:
         """Not without a drafter that reads hidden states, which those who resume would lack too."""
         return self._is_whole
 
@@ -144,7 +145,7 @@ class Seq:
             self._each(lambda state: state.reserve(self._reserved))
 
     def flush(self) -> None:
-        """Commit, and finish all lazy work on the cache, so that it can be parked or stored."""
+        """Commit, and finish all lazy work on the cache, so that it can be cached."""
         self.commit()
         self.cache.flush()
 
@@ -156,16 +157,14 @@ class Seq:
 
     def add_drafter(self, name: str, new_state: Callable[[], Any]) -> None:
         self._new_states[name] = new_state
-        try:
+        with guarding(name, self):
             self._adopt(self.cache, self.drafting | {name: new_state()})
-        except Exception as error:
-            self.drop_drafter(name, error)
 
     def drop_drafter(self, name: str, error: Exception) -> None:
         """Go on without a drafter that has failed. The reply gets slower, and stays the same."""
         cause = f"{type(error).__name__}: {one_line(error)}"
         log.warning("A reply goes on without the %s drafter, which failed with %s", name, cause)
-        self.cache.commit(self.pend_path)  # its pass tapped hidden states for the old subscribers
+        self.cache.commit(self.pend_path)  # its pass kept hidden states for the old subscribers
         self._is_whole &= not isinstance(self.drafting.get(name), Subscriber)
         self._adopt(self.cache, {other: s for other, s in self.drafting.items() if other != name})
 
@@ -249,10 +248,8 @@ class Seq:
         """The tensors that `work` gets from each state. A drafter's failure only drops it."""
         parts = {TARGET: work(self.cache) or {}}
         for name, state in self.drafting.items():
-            try:
+            with guarding(name, self):
                 parts[name] = work(state) or {}
-            except Exception as error:
-                self.drop_drafter(name, error)
         return nested(parts.items())
 
     def _adopt(self, cache: Cache, drafting: dict[str, Any]) -> None:
@@ -260,3 +257,13 @@ class Seq:
         self.drafting = drafting  # each drafter's own state, under its name
         self.pend_path, self.ahead = [], None
         cache.subscribers = [state for state in drafting.values() if isinstance(state, Subscriber)]
+
+
+@contextmanager
+def guarding(drafter: str, *seqs: Seq) -> Iterator[None]:
+    """Whatever a drafter raises, these sequences go on without it."""
+    try:
+        yield
+    except Exception as error:
+        for seq in seqs:
+            seq.drop_drafter(drafter, error)

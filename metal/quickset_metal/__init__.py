@@ -3,17 +3,3 @@
 from .attention import attention, attention_fits
 from .recurrent import convolve, convolve_fits, fold, fold_fits, recur, recur_fits
 from .sampling import perturb, top, top_fits
-
-__all__ = [
-    "attention",
-    "attention_fits",
-    "convolve",
-    "convolve_fits",
-    "fold",
-    "fold_fits",
-    "perturb",
-    "recur",
-    "recur_fits",
-    "top",
-    "top_fits",
-]

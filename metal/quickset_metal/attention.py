@@ -12,6 +12,9 @@ MIN_SPAN = 64  # keys
 MAX_SPANS = 128
 ENOUGH_GROUPS = 1024  # SIMD-groups to fill a GPU. More would only add partial results to merge.
 
+# The engine's `AttentionMetadata`: layout, past, scale, window, sinks, softcap and reach.
+Metadata = tuple[Layout, int, float, int | None, mx.array | None, float, mx.array | None]
+
 
 def attention_fits(queries: mx.array, keys: mx.array, values: mx.array, layout: Layout) -> bool:
     rows, dim = queries.shape[2:]
@@ -19,16 +22,8 @@ def attention_fits(queries: mx.array, keys: mx.array, values: mx.array, layout: 
     return alike and dim in range(8, 257, 4) and rows <= MAX_ROWS and layout.nodes <= MAX_NODES
 
 
-def attention(
-    queries: mx.array,
-    keys: mx.array,
-    values: mx.array,
-    layout: Layout,
-    past: int,
-    scale: float,
-    window: int | None,
-    sinks: mx.array | None,
-) -> mx.array:
+def attention(queries: mx.array, keys: mx.array, values: mx.array, meta: Metadata) -> mx.array:
+    layout, past, scale, window, sinks, *_ = meta
     _, heads, rows, dim = queries.shape
     if keys.dtype == mx.int8:
         keys, values = keys.view(mx.uint32), values.view(mx.uint32)

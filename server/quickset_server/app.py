@@ -8,7 +8,7 @@ from fastapi.responses import Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 
-from quickset_engine import RequestError
+from quickset_engine.api import RequestError
 
 from . import page
 from .config import Config

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from quickset_engine import Options
+from quickset_engine.api import Options
 
 
 @dataclass(frozen=True, kw_only=True)

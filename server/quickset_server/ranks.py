@@ -2,49 +2,45 @@
 
 import gc
 import signal
+import sys
 
-from quickset_engine import Engine, ring
-from quickset_engine.errors import one_line
+from quickset_engine.api import distributed, one_line
 
 from . import serving
 from .config import Config
 
 
 def serve(config: Config) -> None:
-    """As `serving.serve`, which is all that it does outside a ring."""
-    if not ring.is_launched():
+    """As `serving.serve`, which is all that it does on one machine."""
+    if not distributed.is_launched():
         serving.serve(config)
         return
     _refuse_other_models(config)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait for MLX to return
-    link = ring.join()
+    link = distributed.join()
     if not link.rank:
-        _lead(ring.Leader(link), config)
+        _lead(distributed.Leader(link), config)
         return
     gc.freeze()
     try:
-        ring.follow(link, config.model, config.engine)
-    except ring.RingError as error:
+        distributed.follow(link, config.model, config.engine)
+    except distributed.PipelineError as error:
         raise serving.StartError(f"rank {link.rank} stops: {error}") from error
 
 
-def _lead(leader: ring.Leader, config: Config) -> None:
-    def load() -> Engine:
-        engine = Engine(ring.SplitModel(leader, config.model, config.engine))
-        leader.watch(config.stall_s)
-        return engine
-
+def _lead(leader: distributed.Leader, config: Config) -> None:
+    named = config.model, config.engine, config.stall_s
     try:
-        serving.serve(config, load, lambda: leader.link.fault)
-    except SystemExit:
-        leader.close("rank 0's engine has stopped")
-        raise
-    except Exception as error:
-        leader.close(one_line(error))
-        if isinstance(error, ring.RingError):
-            raise serving.StartError(error) from error
-        raise
-    leader.close()
+        serving.serve(
+            config, lambda: [distributed.ServedPipeline(leader, *named)], lambda: leader.link.fault
+        )
+    except distributed.PipelineError as error:
+        raise serving.StartError(error) from error
+    finally:  # the other ranks end too, and with the same cause
+        cause = sys.exception()
+        if isinstance(cause, SystemExit):
+            cause = RuntimeError("rank 0's engine has stopped")
+        leader.close(one_line(cause) if cause else None)
 
 
 def _refuse_other_models(config: Config) -> None:

@@ -16,13 +16,11 @@ from typing import NoReturn, cast
 
 import uvicorn
 
-from quickset_engine import Engine
-
 from .app import create_app
 from .config import Config
 from .http.access import is_loopback
 from .http.connections import Connection
-from .runtime.worker import Worker
+from .runtime.worker import FindModels, Worker
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +37,7 @@ class StartError(Exception):
     """The server cannot start. The message says why, in one line."""
 
 
-def serve(
-    config: Config, load: Callable[[], Engine] | None = None, fault: Fault = lambda: None
-) -> None:
+def serve(config: Config, find: FindModels | None = None, fault: Fault = lambda: None) -> None:
     """Raises `StartError` if it cannot begin, and exits with status 1 if the engine dies."""
     for number in signal.SIGINT, signal.SIGTERM:  # while it serves, the server has its own
         signal.signal(number, lambda *_: _exit_now())
@@ -64,15 +60,15 @@ def serve(
     # The engine waits so long for the GIL after each native call while a body is being parsed.
     sys.setswitchinterval(SWITCH_INTERVAL_S)
     log.info("Loading %s", config.model)
-    worker = Worker(load, config)
+    worker = Worker(config, find)
     try:
         server = Server(worker, config, fault)
         with _naming_the_address(config):
             listener.listen(BACKLOG)
         host = f"[{config.host}]" if ":" in config.host else config.host
-        info = worker.info
+        info = worker.host.default.info
         log.info("Drafter: %s. Kernels: %s. Context: %d.", info.drafter, info.kernels, info.context)
-        if others := list(worker.models)[1:]:
+        if others := list(worker.host.models)[1:]:
             log.info("Also offered: %s", ", ".join(others))
         log.info("Serving %s at http://%s:%d/v1", info.name, host, listener.getsockname()[1])
         server.run([listener])

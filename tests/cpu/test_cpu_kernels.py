@@ -12,8 +12,9 @@ import pytest
 
 from helpers import floats, random_tree
 from quickset_cpu import CpuKernels, build
-from quickset_engine.backends import Layout, checks, load_backend, reference
+from quickset_engine.backends import AttentionMetadata, Backend, Layout, checks, load_backend
 from quickset_engine.backends.cpu import with_kernels
+from quickset_engine.backends.ops import reference
 from quickset_engine.tree import Tree
 
 pytestmark = pytest.mark.cpu_kernels
@@ -154,15 +155,24 @@ def test_attention_is_right_and_depends_on_the_path_alone(kernels, seed):
     rest = dim**-0.5, window, sinks, 1.5 if seed % 5 == 1 else 0.0
     reach = (past + mx.array(tree.depths)) % window + 1 if seed % 4 == 3 else None
 
-    out = kernels.attention(queries, keys, values, Layout(tree), past, *rest, reach)
-    expected = reference.attention(queries, keys, values, Layout(tree), past, *rest, reach)
+    meta = AttentionMetadata(Layout(tree), past, *rest, reach)
+    out = kernels.attention(queries, keys, values, meta)
+    expected = Backend.attention(queries, keys, values, meta)
     checks.compare(out, expected, checks.TOLERANCES[dtype])
     for row in range(len(tree)):
         slots = mx.array([*range(past), *(past + r for r in tree.path(row))])
         own = queries[:, :, row : row + 1], keys[:, :, slots], values[:, :, slots]
         own_reach = None if reach is None else reach[row : row + 1]
-        alone = kernels.attention(*own, Layout(Tree.chain([0])), slots.size - 1, *rest, own_reach)
-        assert mx.array_equal(alone[:, :, 0], out[:, :, row])
+        lone = AttentionMetadata(Layout(Tree.chain([0])), slots.size - 1, *rest, own_reach)
+        assert mx.array_equal(kernels.attention(*own, lone)[:, :, 0], out[:, :, row])
+
+
+@pytest.mark.parametrize("window", [None, 3, 12, 99])
+def test_two_way_attention(best_backend, window):
+    rng, layout = np.random.default_rng(0), Layout(Tree.chain(range(5)), two_way=True)
+    q, k, v = (normal(rng, mx.float32, 1, *shape, 16) for shape in [(4, 5), (2, 14), (2, 14)])
+    meta = AttentionMetadata(layout, 9, 0.3, window, normal(rng, mx.float32, 4))
+    checks.compare(best_backend.attention(q, k, v, meta), Backend.attention(q, k, v, meta), 1e-5)
 
 
 def test_a_buffer_is_changed_in_place_unless_it_is_shared(kernels):
@@ -185,7 +195,7 @@ def test_wrong_shapes_are_refused_before_a_kernel_runs(kernels):
         kernels.matrix(mx.ones((4, 8))).apply(mx.ones((1, 9)))
     q = mx.ones((1, 1, 2, 8))
     with pytest.raises(ValueError, match="does not fit the cache"):
-        kernels.attention(q, q, q, Layout(Tree.chain([0, 1])), 1, 1.0, None, None)
+        kernels.attention(q, q, q, AttentionMetadata(Layout(Tree.chain([0, 1])), 1, 1.0))
 
 
 def test_results_do_not_depend_on_the_thread_count(home, best_backend):

@@ -7,9 +7,10 @@ import mlx.core as mx
 import pytest
 from shim import Shim
 
-from quickset_engine import loaded
+from quickset_engine.backends import autotune
 from quickset_engine.backends import metal as metal_ops
-from quickset_engine.backends import sampling_variants, trials, variants
+from quickset_engine.backends.metal import sampling_variants, variants
+from quickset_engine.loading import loaded
 from quickset_metal import launch
 
 os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or the references are not exact on every GPU
@@ -50,13 +51,13 @@ def simulated_metal(home=None):
 
 
 def kernel_wins(*_):
-    return trials.Timing(1.0, 2.0)
+    return autotune.Timing(1.0, 2.0)
 
 
 def remembered_trial(op, variant, kernel, reference, raced):
-    key = variant, launch.SOURCES, trials.race, repr(raced)
+    key = variant, launch.SOURCES, autotune.race, repr(raced)
     if key not in TRIALS:
-        TRIALS[key] = trials.run_trial(op, variant, kernel, reference, raced)
+        TRIALS[key] = autotune.tune(op, variant, kernel, reference, raced)
     return TRIALS[key]
 
 
@@ -69,7 +70,7 @@ def as_on_a_mac(monkeypatch):
         "load_backend",
         lambda *args: simulated_metal() if args[0] == "auto" else load_backend(*args),
     )
-    monkeypatch.setattr(trials, "race", kernel_wins)
-    monkeypatch.setattr(metal_ops, "run_trial", remembered_trial)
+    monkeypatch.setattr(autotune, "race", kernel_wins)
+    monkeypatch.setattr(metal_ops, "tune", remembered_trial)
     monkeypatch.setattr(variants, "KEYS", (8,))
     monkeypatch.setattr(sampling_variants, "VOCAB", 300)

@@ -14,9 +14,11 @@ import quickset_metal
 from engine.scheduling import test_scheduling as scheduling
 from engine.speculation import test_same_reply as same_reply
 from helpers import SMALL, run
-from quickset_engine import Options, Request, Sampling, loaded
-from quickset_engine.backends import metal, trials
-from quickset_engine.backends.variants import Fold, Size
+from quickset_engine import Options, Request, Sampling
+from quickset_engine.backends import autotune, machine, metal
+from quickset_engine.backends.autotune import Size
+from quickset_engine.backends.metal.variants import Fold
+from quickset_engine.loading import loaded
 from quickset_engine.measure.benchmark import Benchmark
 from quickset_engine.measure.stock import Stock
 from quickset_server.cli.bench import bench
@@ -45,7 +47,7 @@ def branches(monkeypatch):
 
     def counted(name, kernel):
         def call(*args):
-            counts["two-way" if name == "attention" and args[3].two_way else name] += 1
+            counts["two-way" if name == "attention" and args[3].layout.two_way else name] += 1
             return kernel(*args)
 
         return call
@@ -140,7 +142,7 @@ def test_conversations_resume(ask):
 
 def test_scheduling_under_pressure(checkpoint, make_engine, cold, shim, monkeypatch):
     if shim:  # thousands of passes, which are too many for it: here every kernel loses its race
-        monkeypatch.setattr(trials, "race", lambda *_: trials.Timing(2.0, 1.0))
+        monkeypatch.setattr(autotune, "race", lambda *_: autotune.Timing(2.0, 1.0))
     scheduling.test_random_interleavings(checkpoint, make_engine, cold, 0, "llama")
     scheduling.test_a_long_prompt_holds_up_neither_streams_nor_short_prompts(
         checkpoint, make_engine
@@ -172,11 +174,11 @@ def test_the_stock_rival_writes_the_same_reply_on_borrowed_weights(checkpoint, m
     assert [reply.tokens for reply in stock.run([request])] == [tokens]
 
 
-def test_a_restart_keeps_the_outcome_of_each_race(tmp_path, monkeypatch, branches, caplog):
+def test_a_restart_keeps_the_outcome_of_each_race(tmp_path, monkeypatch, branches):
     args = Fold((2, 4, 32), 1, mx.float32).sample(Size(3))
 
     def runs_the_kernel(home, timing):
-        monkeypatch.setattr(trials, "race", lambda *_: trials.Timing(*timing))
+        monkeypatch.setattr(autotune, "race", lambda *_: autotune.Timing(*timing))
         (backend := metal.metal_backend(home)).fold(*args)
         branches.clear()
         backend.fold(*args)
@@ -189,14 +191,18 @@ def test_a_restart_keeps_the_outcome_of_each_race(tmp_path, monkeypatch, branche
     (file,) = (tmp_path / "b" / "races").iterdir()
     file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 2}))
     assert runs_the_kernel(tmp_path / "b", (1.0, 1.01))
-    assert "Ignoring the kernel races" in caplog.text
+
+    # A change to the kernels has them raced again, and leaves nothing of the old outcome.
+    monkeypatch.setattr(machine, "build", lambda: "changed")
+    assert not runs_the_kernel(tmp_path / "a", (1.01, 1.0))
+    assert len(list((tmp_path / "a" / "races").iterdir())) == 1
 
 
 def test_a_refused_fused_kernel_leaves_prefill_to_mlx(checkpoint, make_engine, monkeypatch):
     def refuse(*_):
         raise ValueError("force_fused=True but no fused kernel is available")
 
-    monkeypatch.setattr(metal, "run_trial", trials.run_trial)
+    monkeypatch.setattr(metal, "tune", autotune.tune)
     monkeypatch.setattr(metal, "fused_attention", refuse)
     engine = make_engine(checkpoint(head_dim=64), drafter="none")
     assert "no fused kernel" in engine.info.fallbacks["prefill"]

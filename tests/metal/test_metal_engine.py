@@ -9,13 +9,14 @@ import pytest
 import quickset_metal
 import tiny
 from helpers import run
-from quickset_engine import Options, Sampling, loaded
-from quickset_engine.backends import Backend, Layout, checks, reference, report, trials
+from quickset_engine import Options, Sampling
+from quickset_engine.backends import Backend, Layout, autotune, checks
+from quickset_engine.backends.autotune import Size, race, tune
 from quickset_engine.backends.metal import MATCHERS, metal_backend
-from quickset_engine.backends.sampling_variants import Perturb, Top
-from quickset_engine.backends.trials import race, run_trial
-from quickset_engine.backends.variants import Attention, Convolution, Fold, Recurrence, Size
-from quickset_engine.measure import diagnostics
+from quickset_engine.backends.metal.sampling_variants import Perturb, Top
+from quickset_engine.backends.metal.variants import Attention, Convolution, Fold, Recurrence
+from quickset_engine.loading import loaded
+from quickset_engine.measure import diagnostics, kernels
 from quickset_engine.tree import Tree
 from quickset_metal import launch
 from quickset_server.config import Config
@@ -119,15 +120,15 @@ def test_the_trial_notices(edit_kernel, file, old, new):
         "nucleus.metal": ("perturb", Perturb(BF16)),
         "recur.metal": ("fold", Fold((2, 4, 32), 1, BF16)),
     }.get(file, ("attention", Attention(4, 2, 16, BF16, sinks=BF16)))
-    trial = run_trial(name, variant, getattr(quickset_metal, name), getattr(Backend, name))
+    trial = tune(name, variant, getattr(quickset_metal, name), getattr(Backend, name))
     assert "differs" in trial.failure
 
 
 def test_doctor_shows_each_variant_and_where_it_loses(checkpoint, home, monkeypatch):
     monkeypatch.setattr(diagnostics, "load_backend", loaded.load_backend)
     monkeypatch.setattr(diagnostics, "ROW_COUNTS", (1,))
-    monkeypatch.setattr(report, "METAL_VARIANTS", [("fold", Fold((2, 4, 32), 1, BF16))])
-    monkeypatch.setattr(trials, "race", lambda _, __, args: trials.Timing(len(args), 3.0))
+    monkeypatch.setattr(kernels, "METAL_VARIANTS", [("fold", Fold((2, 4, 32), 1, BF16))])
+    monkeypatch.setattr(autotune, "race", lambda _, __, args: autotune.Timing(len(args), 3.0))
     sections = diagnostics.examine(checkpoint("qwen3_5"), Options(home=home))
     lines = [line for section in sections for line in section.lines]
     text = "\n".join(" ".join(line.text.split()) for line in lines)
@@ -147,7 +148,9 @@ def test_a_kernel_that_does_not_compile_shows_in_health(checkpoint, home, edit_k
 
 
 def test_a_kernel_runs_only_at_the_sizes_where_it_was_faster(monkeypatch, launches):
-    monkeypatch.setattr(trials, "race", lambda _, __, args: trials.Timing(8.0, args[3].rows))
+    monkeypatch.setattr(
+        autotune, "race", lambda _, __, args: autotune.Timing(8.0, args[3].layout.rows)
+    )
     backend = metal_backend()
     backend.attention(*ATTENTION.sample(Size(1, 0)))
     for rows, keys, launched in (1, 20, 0), (7, 20, 0), (9, 20, 1), (9, 7, 0), (65, 20, 0):
@@ -159,7 +162,7 @@ def test_a_kernel_runs_only_at_the_sizes_where_it_was_faster(monkeypatch, launch
 
 def test_a_race_tells_the_quick_from_the_slow(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr(trials.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(autotune.time, "perf_counter", lambda: clock[0])
 
     def taking(seconds):
         def op(x):
@@ -191,5 +194,5 @@ def test_a_variant_that_turns_up_after_loading_gets_the_reference(
     ],
 )
 def test_what_no_kernel_fits_gets_the_reference(launches, name, args):
-    checks.compare(getattr(metal_backend(), name)(*args()), getattr(reference, name)(*args()), 1e-6)
+    checks.compare(getattr(metal_backend(), name)(*args()), getattr(Backend, name)(*args()), 1e-6)
     assert not launches

@@ -6,8 +6,9 @@ import pytest
 
 import quickset_metal
 from helpers import floats, random_tree
-from quickset_engine.backends import Backend, Layout, checks, sampling
-from quickset_engine.backends.variants import Fold, normal
+from quickset_engine.backends import AttentionMetadata, Backend, Layout, checks
+from quickset_engine.backends.metal.variants import Fold, normal
+from quickset_engine.backends.ops import sampling
 from quickset_engine.tree import Tree
 from quickset_metal.tables import MAX_NODES, SLOTS, visit_table
 
@@ -30,7 +31,7 @@ def attention_args(tree, past, heads=4, kv_heads=2, dim=64, dtype=F32, start=0, 
     cache = [normal(dtype, 1, kv_heads, slots.size, dim, seed=seed) for seed in (1, 2)]
     queries = normal(dtype, 1, heads, len(tree) - start, dim)
     cache = [mx.where(unseen, mx.nan, buffer) for buffer in cache]
-    return queries, *cache, Layout(tree, start), past, 2 * dim**-0.5, window
+    return queries, *cache, AttentionMetadata(Layout(tree, start), past, 2 * dim**-0.5, window)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,7 @@ def test_attention_over_several_spans(heads, kv_heads, dim, dtype):
     rng = np.random.default_rng(dim)
     for rows, past in (1, 0), (5, 3), (9, 150):
         args = attention_args(random_tree(rng, rows), past, heads, kv_heads, dim, dtype)
-        assert_agrees("attention", *args, None)
+        assert_agrees("attention", *args)
 
 
 @pytest.mark.parametrize("window", [None, 1, 3, 70, 1000])
@@ -50,27 +51,27 @@ def test_attention_with_windows_sinks_and_a_growing_tree(window, start):
     args = attention_args(
         random_tree(np.random.default_rng(1), 14), 100, start=start, window=window
     )
-    assert_agrees("attention", *args, None)
-    assert_agrees("attention", *args, 3 * normal(F32, 4))
+    assert_agrees("attention", *args)
+    assert_agrees("attention", *args[:3], args[3]._replace(sinks=3 * normal(F32, 4)))
 
 
 @pytest.mark.parametrize("dim", [24, 96, 256])
 def test_attention_over_8_bit_slots(dim):
     q, k, v, *rest = attention_args(random_tree(np.random.default_rng(2), 6), 70, dim=dim)
     k, v = (Backend.pack_slots(mx.nan_to_num(buffer, 9.0)) for buffer in (k, v))
-    ours, exact = (op(q, k, v, *rest, None) for op in (quickset_metal.attention, Backend.attention))
+    ours, exact = (op(q, k, v, *rest) for op in (quickset_metal.attention, Backend.attention))
     checks.compare(ours, exact, TOLERANCES[F32])
 
 
 @pytest.mark.parametrize("window", [None, 3, 70])
 def test_attention_of_a_block_that_sees_itself_whole(window):
-    q, k, v, _, past, scale, _ = attention_args(Tree.chain(range(16)), 100, window=window)
+    q, k, v, meta = attention_args(Tree.chain(range(16)), 100, window=window)
     layout = Layout(Tree.chain(range(16)), two_way=True)
-    ours = quickset_metal.attention(q, k, v, layout, past, scale, window, None)
+    ours = quickset_metal.attention(q, k, v, meta._replace(layout=layout))
     seen = mx.arange(100, 116)[:, None] - mx.arange(116) < (window or 999)
     k, v = (mx.nan_to_num(buffer[:, :, :116]) for buffer in (k, v))
     checks.compare(
-        ours, mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=seen), 2e-5
+        ours, mx.fast.scaled_dot_product_attention(q, k, v, scale=meta.scale, mask=seen), 2e-5
     )
 
 
@@ -78,8 +79,8 @@ def test_attention_at_its_limits(shim):
     if shim:
         shim.reversed = True
     rng = np.random.default_rng(2)
-    assert_agrees("attention", *attention_args(random_tree(rng, 130), 40, start=66), None)
-    assert_agrees("attention", *attention_args(random_tree(rng, 3), 8300), None)
+    assert_agrees("attention", *attention_args(random_tree(rng, 130), 40, start=66))
+    assert_agrees("attention", *attention_args(random_tree(rng, 3), 8300))
 
 
 @pytest.mark.parametrize(("kernel_size", "dtype", "biased"), [(4, F32, True), (2, BF16, False)])

@@ -10,7 +10,7 @@ from mlx_lm.models import gated_delta, ssm
 from shim.lint import lint
 
 from helpers import floats
-from quickset_engine.backends.variants import normal
+from quickset_engine.backends.metal.variants import normal
 
 F32 = mx.float32
 shim_only = pytest.mark.skipif(mx.metal.is_available(), reason="a GPU does not report these")

@@ -6,7 +6,7 @@ import pytest
 from helpers import run
 from quickset_engine import Engine, Options, Request, Sampling
 from quickset_engine.backends import GPU, Backend
-from quickset_engine.loaded import LoadedModel
+from quickset_engine.loading.loaded import LoadedModel
 from quickset_engine.speculation.builder import Guess
 from quickset_engine.speculation.planner import STEADY
 
@@ -17,7 +17,7 @@ SAMPLED = Sampling(temperature=1.5, seed=3, presence_penalty=0.5)
 @pytest.fixture
 def on_gpu(home):
     def make(model, **options):
-        return Engine(LoadedModel(model, Options(home=home, **options), Backend(traits=GPU)))
+        return Engine(LoadedModel.load(model, Options(home=home, **options), Backend(traits=GPU)))
 
     return make
 

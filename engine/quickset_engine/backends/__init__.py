@@ -7,15 +7,14 @@ import mlx.core as mx
 
 from .backend import GPU, OPS, Backend, Traits
 from .cpu import cpu_backend, traits_with
-from .layout import Layout
 from .machine import on_cpu
 from .metal import metal_backend
-
-__all__ = ["Backend", "Layout", "Traits", "load_backend", "planned_traits"]
+from .ops.attention import AttentionMetadata
+from .ops.layout import Layout
 
 
 def load_backend(kernels: str, home: Path) -> Backend:
-    """The best one for this device, or with `kernels="reference"` the one of plain MLX ops."""
+    """Return the best back end for this device, or with `kernels="reference"` plain MLX ops."""
     if not on_cpu():
         has_kernels = kernels == "auto" and mx.metal.is_available()
         return metal_backend(home) if has_kernels else Backend(traits=GPU)
@@ -23,7 +22,8 @@ def load_backend(kernels: str, home: Path) -> Backend:
     return cpu_backend(home) if kernels == "auto" and sys.platform == "linux" else Backend()
 
 
-def planned_traits(kind: str | None = None) -> Traits:
-    """Of "metal" or "cpu" with all its kernels, or of this machine's kind. Nothing is built."""
-    is_cpu = kind == "cpu" if kind else on_cpu()
-    return traits_with(OPS) if is_cpu else metal_backend().traits
+def planned_traits(kind: str | None = None, kernels: str = "auto") -> Traits:
+    """Return the traits of "metal", "cpu" or this machine's back end, without building it."""
+    if kind == "cpu" if kind else on_cpu():
+        return traits_with(OPS) if kernels == "auto" else Traits()
+    return metal_backend().traits if kernels == "auto" else GPU

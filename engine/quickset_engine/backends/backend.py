@@ -1,4 +1,4 @@
-"""All that the rest of the engine knows of the hardware: a set of ops, and some traits."""
+"""A back end is all that the rest of the engine knows of the hardware: ops, and traits."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, fields
 import mlx.core as mx
 
 from ..tree import MAX_ROWS
-from . import packed, reference, sampling, two_way
-from .dense_blocks import DenseBlocks
-from .trials import Trials
+from .autotune import Autotuner
+from .ops import bert, packed, reference, sampling
+from .ops.attention import AttentionOp, attention
+from .ops.dense_blocks import DenseBlocks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +29,6 @@ class Traits:
     prefill_records: bool = True
     eval_after: Sequence[int] = ()  # layers after which the device starts on a half-built pass
     fast_select: bool = False  # `mx.where` is no slower than adding
-    rows_as_heads: bool = True  # for two-way attention, the kernel wants rows to pose as heads
     queues_ahead: bool = False  # in plain decoding, the next pass is queued before this one ends
     stock_is_fast: bool = False  # mlx-lm alone is a rival worth racing
 
@@ -43,7 +43,6 @@ GPU = Traits(
     # Each stretch is hardly longer than the last, so that Python has it ready before the GPU is.
     eval_after=(0, 1, 3, 6, 10, 15, 21, 28, 36, 45, 55, 66, 78),
     fast_select=True,
-    rows_as_heads=False,
     queues_ahead=True,
     stock_is_fast=True,
 )
@@ -56,10 +55,10 @@ class Backend:
     name: str = "reference"
     traits: Traits = field(default_factory=Traits)
     fallbacks: dict[str, str] = field(default_factory=dict)  # op -> why its kernel is not in use
-    trials: Trials = field(default_factory=Trials)
+    autotuner: Autotuner = field(default_factory=Autotuner)
 
     matrix: Callable[..., reference.Matrix] = reference.Matrix
-    attention: Callable[..., mx.array] = reference.attention
+    attention: AttentionOp = attention
     pack_slots: Callable[..., mx.array] = packed.pack_slots
     rope: Callable[..., mx.array] = reference.rope
     rms_norm: Callable[..., mx.array] = reference.rms_norm
@@ -71,9 +70,9 @@ class Backend:
     fold: Callable[..., mx.array] = reference.fold
     perturb: Callable[..., mx.array] = sampling.perturb
     top: Callable[..., tuple[mx.array, mx.array]] = sampling.top
-    add_norm: Callable[..., mx.array] = two_way.add_norm
-    gelu: Callable[..., mx.array] = two_way.gelu
-    attend_texts: Callable[..., mx.array] = two_way.attend_texts
+    add_norm: Callable[..., mx.array] = bert.add_norm
+    gelu: Callable[..., mx.array] = bert.gelu
+    attend_texts: Callable[..., mx.array] = bert.attend_texts
 
 
 OPS = [op.name for op in fields(Backend) if callable(op.default)]

@@ -9,10 +9,11 @@ import mlx.core as mx
 import numpy as np
 
 from ..tree import Tree
-from . import packed
-from .dense_blocks import Block
-from .layout import Layout
-from .reference import Matrix
+from .ops import packed
+from .ops.attention import AttentionMetadata
+from .ops.dense_blocks import DenseLayer
+from .ops.layout import Layout
+from .ops.reference import Matrix
 
 Op = Callable[..., Any]
 Case = Callable[[Op], Any]  # calls the op and returns an array, or several
@@ -33,6 +34,9 @@ QUANTISATIONS = [
 
 class KernelMismatch(Exception):
     """A kernel's result is not its reference's."""
+
+
+FAILURES = KernelMismatch, RuntimeError, ValueError  # MLX and its compilers raise the last two
 
 
 def check(name: str, kernel: Op, reference: Op, matrix: Op = Matrix) -> None:
@@ -89,7 +93,7 @@ def _cases(name: str, dtype: mx.Dtype, matrix: Op) -> Iterator[Case]:
             shapes = (48, 40), (24, 40), (24, 40), (40, 48), (70, 40), (70, 40), (40, 70)
             layers = [(matrix(normal(n, m) / 7), normal(n) if n < 50 else None) for n, m in shapes]
             norms = [normal(40), normal(40), normal(12), normal(12)]
-            turns = Block(layers, norms, 1e-5, 12, 0.2, (8, False, 1e4, 1.0, None), 1.25)
+            turns = DenseLayer(layers, norms, 1e-5, 12, 0.2, (8, False, 1e4, 1.0, None), 1.25)
             blocks = turns, turns._replace(norms=norms[:2], rope=None)
             trees = (Layout(TREE).parents, 4), (mx.array([-1]), 1)
             histories = [
@@ -106,12 +110,16 @@ def _cases(name: str, dtype: mx.Dtype, matrix: Op) -> Iterator[Case]:
             yield lambda op: op(copy.copy(buffer), 3, TREE.path(5))
         case "attention":
             cache = normal(1, 2, 80, 24), normal(1, 2, 80, 24)
-            yield call(normal(1, 4, 7, 24), *cache, Layout(TREE), 70, 0.2, None, None)
-            yield call(normal(1, 4, 4, 24), *cache, Layout(TREE, 3), 9, 0.2, 3, normal(4))
-            reach = mx.array([5, 1, 2, 4])
-            yield call(normal(1, 4, 4, 24), *cache, Layout(TREE, 3), 9, 0.2, 5, None, 0.7, reach)
+            tree, part = Layout(TREE), Layout(TREE, 3)
+            for meta in (
+                AttentionMetadata(tree, 70, 0.2),
+                AttentionMetadata(part, 9, 0.2, 3, normal(4)),
+                AttentionMetadata(part, 9, 0.2, 5, softcap=0.7, reach=mx.array([5, 1, 2, 4])),
+            ):
+                yield call(normal(1, 4, meta.layout.rows, 24), *cache, meta)
             slots = [packed.pack_slots(normal(1, 2, 80, dim)) for dim in (96, 24)]
-            yield call(normal(1, 4, 7, 96), *slots, Layout(TREE), 70, 0.1, 40, normal(4))
+            meta = AttentionMetadata(tree, 70, 0.1, 40, normal(4))
+            yield call(normal(1, 4, 7, 96), *slots, meta)
         case "pack_slots":
             yield call(normal(1, 2, 5, 96))
         case "rope":

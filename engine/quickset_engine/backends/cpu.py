@@ -3,14 +3,16 @@
 import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from quickset_cpu import CpuKernels
+from quickset_cpu import BuildError, CpuKernels
 
 from ..errors import one_line
 from . import checks
 from .backend import OPS, Backend, Traits
+from .ops.attention import two_way_by_causal
 
 log = logging.getLogger(__name__)
 
@@ -18,10 +20,11 @@ log = logging.getLogger(__name__)
 def cpu_backend(home: Path) -> Backend:
     try:
         built = CpuKernels(home / "kernels")
-    except Exception as error:
+    except (BuildError, ImportError, OSError) as error:
         log.warning("No CPU kernels, so decoding will be very slow: %s", one_line(error))
         return Backend(fallbacks=dict.fromkeys(OPS, one_line(error)))
-    return with_kernels(built.name, built.ops)
+    attention = partial(two_way_by_causal, built.ops["attention"])
+    return with_kernels(built.name, built.ops | {"attention": attention})
 
 
 def with_kernels(backend_name: str, kernels: Mapping[str, Callable[..., Any]]) -> Backend:
@@ -31,7 +34,7 @@ def with_kernels(backend_name: str, kernels: Mapping[str, Callable[..., Any]]) -
     for name, kernel in kernels.items():
         try:
             checks.check(name, kernel, getattr(backend, name), passed.get("matrix", backend.matrix))
-        except Exception as error:
+        except checks.FAILURES as error:
             backend.fallbacks[name] = cause = one_line(error)
             log.warning("The %s kernel failed its check, so its reference runs: %s", name, cause)
         else:

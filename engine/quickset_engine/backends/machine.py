@@ -16,6 +16,11 @@ import quickset_cpu
 import quickset_metal
 from quickset_cpu.cores import usable_cores
 
+SOURCES = [
+    Path(__file__).parents[1],
+    *map(Path, [*quickset_cpu.__path__, *quickset_metal.__path__]),
+]
+
 
 def on_cpu() -> bool:
     return bool(mx.default_device() == mx.cpu)
@@ -36,20 +41,14 @@ def versions() -> str:
 
 
 @cache  # a model that is loaded again runs the code that was imported, whatever is on disk by then
-def arithmetic() -> str:
-    """A digest of the sources that compute a pass. They change more often than the version does."""
-    here = Path(__file__).parent
-    folders = (
-        here,
-        here.with_name("models"),
-        *map(Path, (*quickset_cpu.__path__, *quickset_metal.__path__)),
-    )
-    digest = hashlib.sha256()
-    for folder in folders:
+def build() -> str:
+    """Return a digest of the code that computes a pass, which changes more often than a version."""
+    digest = hashlib.sha256(versions().encode())
+    for folder in SOURCES:
         for path in sorted(folder.rglob("*")):
             if path.suffix in (".py", ".cpp", ".h", ".metal"):
                 digest.update(path.read_bytes())
-    return digest.hexdigest()
+    return digest.hexdigest()[:16]
 
 
 def safe_memory() -> int:
@@ -63,9 +62,10 @@ def safe_memory() -> int:
     return int(0.75 * total)
 
 
-def wire_memory(limit: int) -> None:
-    """Keep macOS from paging the GPU's buffers out, up to what it recommends."""
-    if working_set := _working_set():
+def limit_memory(limit: int, buffer_cache: int, wire: bool) -> None:
+    """Bound MLX's cache of freed buffers. `wire` keeps macOS from paging the GPU's buffers out."""
+    mx.set_cache_limit(buffer_cache)
+    if wire and (working_set := _working_set()):
         with suppress(RuntimeError, ValueError):  # before macOS 15
             mx.set_wired_limit(min(limit, working_set))
 

@@ -17,7 +17,7 @@ from typing import cast
 
 import mlx.core as mx
 import numpy as np
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from ..errors import one_line
 from .blocks import Block, Entry, Snapshot
@@ -32,6 +32,7 @@ TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# Quickset can compute all o
 RECOUNT_S = 10  # other servers write here too
 SETTLED_S = 3  # a folder's time may count in steps of up to 2 s
 ABANDONED_S = 600  # a partial file this old has lost its writer
+DAMAGE = OSError, LookupError, OverflowError, RuntimeError, SafetensorError, TypeError, ValueError
 
 
 def root_under(home: Path) -> Path:
@@ -81,7 +82,7 @@ class Disk:
             with safe_open(path := self._path(key), "numpy") as file:
                 entry = _parse(key, file.metadata())
             entry.file_bytes = path.stat().st_size
-        except Exception as error:
+        except DAMAGE as error:
             self._reject(key, error)
             return None
         return entry
@@ -94,7 +95,7 @@ class Disk:
             _parse(entry.key, notes)
             if notes["checksum"] != self._checksum(entry, tensors):
                 raise ValueError("its checksum is wrong")
-        except Exception as error:
+        except DAMAGE as error:
             self._reject(entry.key, error)
             return None
         self.bytes_read += entry.file_bytes

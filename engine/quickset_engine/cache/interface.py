@@ -50,15 +50,15 @@ class Rebuilt:
 
 @runtime_checkable
 class Subscriber(Protocol):
-    """A reader of the target's hidden states. A pass collects only those that somebody reads.
+    """A reader of the target's auxiliary hidden states. A pass collects only those that are read.
 
-    Tap i is the output of layer i, -1 is the first layer's input, and the number of layers is the
-    head's input, after the final norm.
+    Among `aux_layers`, i is the output of layer i, -1 is the first layer's input, and the
+    number of layers is the head's input, after the final norm.
     """
 
-    taps: Sequence[int]
+    aux_layers: Sequence[int]
     reads_prompt: bool  # if not, a chunk without logits queues zeros, and may skip its last layers
-    queued: list[mx.array]  # each commit adds [tokens, width], with the taps side by side
+    queued: list[mx.array]  # each commit adds [tokens, width], with the layers side by side
 
 
 class Cache(Resumable, Protocol):
@@ -88,3 +88,9 @@ def unnested(tensors: Tensors) -> defaultdict[str, Tensors]:
         part, _, name = path.partition("/")
         parts[part][name] = array
     return parts
+
+
+def evaluate_by_layer(copies: Sequence[Tensors]) -> None:
+    """Evaluate copies so that each layer's source is freed before the next one's is copied."""
+    for name in dict.fromkeys(name for tensors in copies for name in tensors):
+        mx.eval([tensors[name] for tensors in copies if name in tensors])

@@ -1,4 +1,4 @@
-"""Sequences that were parked, so that a request which begins like one needs no prefill for that."""
+"""Stores finished sequences, so that a request which begins like one skips that prefill."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -34,7 +34,7 @@ class Hit:
 
 
 class PrefixStore:
-    """Running caches are contiguous. Parked ones are a tree of blocks, with snapshots along it."""
+    """Running caches are contiguous. Stored ones are a tree of blocks, with snapshots along it."""
 
     def __init__(self, needs_snapshots: bool, disk: Disk | None = None) -> None:
         self.tiers = Tiers(disk)
@@ -121,7 +121,7 @@ class PrefixStore:
         return cut
 
     def end_turn(self, tokens: Tokens, resumed_at: int) -> None:
-        """Choose which of a parked sequence's snapshots stay in memory, and what goes to disk."""
+        """Choose which of a stored sequence's snapshots stay in memory, and what goes to disk."""
         snapshots = self._snapshots(tokens, len(tokens))
         blocks = [step.block for step in self._walk(tokens)]
         if len(tokens) >= MIN_DURABLE:
@@ -151,10 +151,6 @@ class PrefixStore:
                 return
             self.tiers.evict(oldest)
             self._ends -= {oldest}
-
-    def clear(self) -> None:
-        """Free the memory. What is on disk stays."""
-        self.shrink(0)
 
     def _walk(self, tokens: Tokens) -> list[Step]:
         """The longest run of stored blocks. Two servers can have stored rivals for one place."""

@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 from ..backends import Backend, Layout
-from ..backends.reference import Pending
+from ..backends.ops.reference import Pending
 from ..tree import MAX_ROWS
 from .accepted import Accepted
 from .interface import Tensors

@@ -10,7 +10,7 @@ from mlx_lm.models.cache import KVCache, make_prompt_cache
 
 from .interface import Subscriber, Tensors, nested, unnested
 
-OUTLINE = "outline"  # the tensor of a snapshot that holds, as JSON, all that is no array
+STRUCTURE = "structure"  # the tensor of a snapshot that holds, as JSON, all that is no array
 
 
 class StockCache:
@@ -20,7 +20,7 @@ class StockCache:
         self.layers: list[Any] = make_prompt_cache(module)
         self._plain = [layer for layer in self.layers if type(layer) is KVCache]
         self._others = [layer for layer in self.layers if type(layer) is not KVCache]
-        self.rewinds = not self._others
+        self.is_trimmable = not self._others
         self.length = 0
         self.subscribers: Sequence[Subscriber] = ()
 
@@ -48,39 +48,39 @@ class StockCache:
         if not self._others:
             return {}
         arrays: Tensors = {}
-        outline = json.dumps(_outline(self._others, arrays)).encode()
-        return nested([("others", arrays | {OUTLINE: mx.array(list(outline), mx.uint8)})])
+        structure = json.dumps(_structure(self._others, arrays)).encode()
+        return nested([("others", arrays | {STRUCTURE: mx.array(list(structure), mx.uint8)})])
 
     def restore(self, length: int, tensors: Tensors) -> None:
         self.length, parts = length, unnested(tensors)
         if arrays := parts.pop("others", None):
-            _fill(self._others, json.loads(bytes(arrays[OUTLINE])), arrays)
+            _fill(self._others, json.loads(bytes(arrays[STRUCTURE])), arrays)
         for index, own in parts.items():
             self._plain[int(index)].state = own["keys"], own["values"], length
 
     def _arrays(self) -> list[mx.array]:
-        _outline(self.layers, arrays := dict[str, mx.array]())
+        _structure(self.layers, arrays := dict[str, mx.array]())
         return list(arrays.values())
 
 
-def _outline(value: Any, arrays: Tensors) -> list[Any]:
+def _structure(value: Any, arrays: Tensors) -> list[Any]:
     """A value as [kind, content], with its arrays put aside under names."""
     if isinstance(value, mx.array):
         arrays[name := str(len(arrays))] = value
         return ["array", name]
     if isinstance(value, list | tuple):
         kind = "list" if isinstance(value, list) else "tuple"
-        return [kind, [_outline(item, arrays) for item in value]]
+        return [kind, [_structure(item, arrays) for item in value]]
     if value is None or isinstance(value, int | float | str):
         return ["value", value]
     if type(value).__module__.startswith("mlx_lm.") and not isinstance(value, dict):
-        return ["object", {name: _outline(item, arrays) for name, item in vars(value).items()}]
+        return ["object", {name: _structure(item, arrays) for name, item in vars(value).items()}]
     return ["fixed", None]
 
 
-def _fill(blank: Any, outline: list[Any], arrays: Tensors) -> Any:
-    """The value of an outline. Objects are those of `blank`, so a file can name no class."""
-    kind, content = outline
+def _fill(blank: Any, structure: list[Any], arrays: Tensors) -> Any:
+    """The value of a structure. Objects are those of `blank`, so a file can name no class."""
+    kind, content = structure
     match kind:
         case "array":
             return copy.copy(arrays[content])  # a write replaces what an array object holds

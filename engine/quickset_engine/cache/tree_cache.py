@@ -18,17 +18,17 @@ class TreeCache:
         self.length = 0
         self.subscribers: Sequence[Subscriber] = ()
         self._rows = 0
-        self._tapped: list[Sequence[mx.array]] = []  # of those rows: by pass, and by subscriber
+        self._aux_states: list[Sequence[mx.array]] = []  # of those rows: by pass, and by subscriber
 
     @property
     def rows(self) -> int:
         """Computed, but not committed."""
         return self._rows
 
-    def hold(self, rows: int, tapped: Sequence[mx.array] = ()) -> None:
-        """Note that a pass has left so many rows in all, and its taps for each subscriber."""
+    def hold(self, rows: int, aux_states: Sequence[mx.array] = ()) -> None:
+        """Note that a pass has left so many rows in all, and each subscriber's hidden states."""
         self._rows = rows
-        self._tapped.append(tapped)
+        self._aux_states.append(aux_states)
 
     def commit(self, path: Sequence[int]) -> None:
         if not self.rows:
@@ -37,10 +37,10 @@ class TreeCache:
         for layer in self.layers:
             layer.commit(accepted)
         for index, subscriber in enumerate(self.subscribers if path else ()):
-            hidden = mx.concatenate([tapped[index] for tapped in self._tapped])
+            hidden = mx.concatenate([aux_states[index] for aux_states in self._aux_states])
             subscriber.queued.append(hidden[accepted.rows])
         self.length += len(path)
-        self._rows, self._tapped = 0, []
+        self._rows, self._aux_states = 0, []
 
     def flush(self) -> None:
         for layer in self.layers:

@@ -6,15 +6,13 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from ..cache import Cache
 from ..engine import Engine
-from ..loaded import LoadedModel
-from ..models import Segment
+from ..loading.loaded import LoadedModel
 from ..request import Request, Timings
 from ..sampling.sampler import Sampler
 from ..speculation.budget import Budget
 from ..speculation.planner import Plan, Planner
-from ..tree import Tree
+from .stepping import logits_after
 
 MODES = "off", "chain", "tree"
 
@@ -79,45 +77,13 @@ class Benchmark:
 
     def logit_difference(self, prompt: Sequence[int], reply: Sequence[int]) -> float:
         """The largest difference between one-row passes and tree passes over a reply."""
-        plain, speculating = self._prefill(prompt[:-1]), self._prefill(prompt[:-1])
-        tokens, worst = [prompt[-1], *reply], 0.0
-        for start in range(0, len(tokens), 8):
-            path = tokens[start : start + 8]
-            rows = mx.concatenate([self._step(plain, Tree.chain([t]), [0]) for t in path])
-            ours = self._step(speculating, *_among_siblings(path))
-            worst = max(worst, float(mx.abs(ours - rows).max()))
-        return worst
+        plain, ours = (logits_after(self._model, prompt, reply, trees) for trees in (False, True))
+        return float(mx.abs(ours - plain).max())
 
     def margin(self, request: Request, reply: Sequence[int]) -> float:
         """By how much the best next token leads the second after `reply`, noise included."""
         tokens = [*request.prompt, *reply]
-        logits = self._step(self._prefill(tokens[:-1]), Tree.chain(tokens[-1:]), [0])
+        logits = logits_after(self._model, tokens, [], in_trees=False)
         scores = Sampler(request.sampling).scores(self._model.backend, logits, [len(tokens)])
         second, best = mx.sort(scores[0])[-2:]
         return float(best - second)
-
-    def _prefill(self, tokens: Sequence[int]) -> Cache:
-        cache = self._model.target.new_cache()
-        while uncomputed := len(tokens) - cache.length:
-            rows = self._model.memory.prefill_rows(cache.length, uncomputed, hurried=False)
-            chunk = Tree.chain(tokens[cache.length : cache.length + rows])
-            self._model.target.forward([Segment(cache, chunk, outputs=0, is_prefill=True)])
-            cache.commit(range(rows))
-            cache.flush()
-        return cache
-
-    def _step(self, cache: Cache, tree: Tree, path: list[int]) -> mx.array:
-        (logits,) = self._model.target.forward([Segment(cache, tree, len(tree))])
-        mx.eval(logits := logits[mx.array(path)].astype(mx.float32))
-        cache.commit(path)
-        return logits
-
-
-def _among_siblings(tokens: Sequence[int]) -> tuple[Tree, list[int]]:
-    """A tree in which a wrong guess comes before each of the tokens, and the path to them."""
-    rows, parents, path = [tokens[0]], [-1], [0]
-    for token in tokens[1:]:
-        rows += [int(token == 0), token]
-        parents += [path[-1]] * 2
-        path.append(len(rows) - 1)
-    return Tree(tuple(rows), tuple(parents)), path

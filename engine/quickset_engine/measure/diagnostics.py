@@ -3,24 +3,24 @@
 import os
 import platform
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from typing import NamedTuple, cast
 
-import mlx.core as mx
-
 from ..backends import load_backend, machine
-from ..backends.report import try_kernels
-from ..backends.trials import Trial
-from ..cache import Cache
+from ..backends.autotune import Tuning
+from ..engine import Engine
 from ..errors import one_line
-from ..loaded import LoadedModel
-from ..models import Model, Segment, audit
+from ..loading.loaded import LoadedModel
+from ..models import Segment, audit
 from ..options import Options
+from ..request import Request
 from ..scheduling.memory import size_text
 from ..tree import Tree
+from .kernels import try_kernels
+from .stepping import logits_after
 
 PROMPTS = ("The capital of France is", "def fibonacci(n):")
 REPLY_TOKENS = 24
@@ -80,14 +80,14 @@ def _kernels(options: Options) -> Iterator[Line]:
     ):  # nothing was built, all for the same reason
         yield from (Line(cause, is_fault=True) for cause in set(backend.fallbacks.values()))
         return
-    for trial in try_kernels(backend):
-        yield from _trial_lines(trial, can_lose=backend.name == "metal")
+    for tuning in try_kernels(backend):
+        yield from _tuning_lines(tuning, can_lose=backend.name == "metal")
 
 
-def _trial_lines(trial: Trial, can_lose: bool) -> Iterator[Line]:
-    name = f"{trial.op} ({trial.variant})" if trial.variant else trial.op
-    yield Line(f"{name}: {trial.failure or 'ok'}", is_fault=bool(trial.failure))
-    for size, timing in trial.timings.items():
+def _tuning_lines(tuning: Tuning, can_lose: bool) -> Iterator[Line]:
+    name = f"{tuning.op} ({tuning.variant})" if tuning.variant else tuning.op
+    yield Line(f"{name}: {tuning.failure or 'ok'}", is_fault=bool(tuning.failure))
+    for size, timing in tuning.timings.items():
         times = f"{timing.kernel_ms:8.3f} ms, reference {timing.reference_ms:8.3f} ms"
         verdict = "; slower, so not used" if can_lose and not timing.pays else ""
         yield Line(f"  {size!s:30}{times}{verdict}")
@@ -95,13 +95,13 @@ def _trial_lines(trial: Trial, can_lose: bool) -> Iterator[Line]:
 
 def _load(model: str, options: Options, keep: Callable[[LoadedModel], None]) -> Iterator[Line]:
     yield Line(f"name: {model}")
-    keep(loaded := LoadedModel(model, replace(options, drafter="none")))
+    keep(loaded := LoadedModel.load(model, replace(options, drafter="none")))
     config, bits = loaded.checkpoint.config, loaded.checkpoint.bits
     yield Line(f"family: {config['model_type']}{f', {bits} bits' if bits else ''}")
     yield Line(f"weights: {size_text(loaded.memory.weights)} in memory")
     yield Line(f"context: {loaded.info.context} tokens, of which {loaded.info.capacity} fit")
-    for trial in loaded.backend.trials.done.values():
-        yield from _trial_lines(trial, can_lose=True)
+    for tuning in loaded.backend.autotuner.done.values():
+        yield from _tuning_lines(tuning, can_lose=True)
 
 
 def _exactness(loaded: LoadedModel) -> Iterator[Line]:
@@ -118,8 +118,10 @@ def _exactness(loaded: LoadedModel) -> Iterator[Line]:
     yield Line(f"logits: off by {error:.2g} of their spread (limit {limit})", not error < limit)
     for text in PROMPTS:
         prompt = loaded.tokenizer.encode(text)
-        plain, rows = _plain_reply(model, prompt)
-        reply = _tree_reply(model, prompt, plain)
+        request = Request(prompt, max_tokens=REPLY_TOKENS, ignore_eos=True)
+        plain = [token for update in Engine(loaded).generate(request) for token in update.tokens]
+        rows, trees = (logits_after(loaded, prompt, plain[:-1], flag) for flag in (False, True))
+        plain, reply = (cast(list[int], x.argmax(axis=-1).tolist()) for x in (rows, trees))
         if reply == plain:
             yield Line(f"reply to {text!r}: the same {len(plain)} tokens")
             continue
@@ -128,38 +130,6 @@ def _exactness(loaded: LoadedModel) -> Iterator[Line]:
         is_tie = gap < 2 * limit  # either logit may be off by the limit
         verdict = f"{'a near-tie' if is_tie else 'no tie'} ({gap:.2g} of the spread)"
         yield Line(f"reply to {text!r}: differs at token {at + 1}, {verdict}", not is_tie)
-
-
-def _plain_reply(model: Model, prompt: Sequence[int]) -> tuple[list[int], list[mx.array]]:
-    """A greedy reply, one row at a time, and the logits that chose each token."""
-    cache, tokens, rows = _prefill(model, prompt[:-1]), [prompt[-1]], []
-    for _ in range(REPLY_TOKENS):
-        (logits,) = model.forward([Segment(cache, Tree.chain(tokens[-1:]), 1)])
-        rows.append(logits[0].astype(mx.float32))
-        tokens.append(int(rows[-1].argmax()))
-        cache.commit([0])
-    return tokens[1:], rows
-
-
-def _tree_reply(model: Model, prompt: Sequence[int], guesses: Sequence[int]) -> list[int]:
-    """The same, by trees that hold the guesses on a crooked path among wrong ones."""
-    cache, tokens = _prefill(model, prompt[:-1]), [prompt[-1]]
-    while len(tokens) <= REPLY_TOKENS:
-        ahead = guesses[len(tokens) - 1 :][:3]
-        rows = [tokens[-1], *(token for right in ahead for token in (int(not right), right))]
-        tree = Tree(tuple(rows), (-1, 0, 0, 2, 2, 4, 4)[: len(rows)])
-        (logits,) = model.forward([Segment(cache, tree, len(tree))])
-        choices = cast(list[int], logits.argmax(axis=-1).tolist())
-        cache.commit(path := tree.accept(choices))
-        tokens += [choices[row] for row in path]
-    return tokens[1 : REPLY_TOKENS + 1]
-
-
-def _prefill(model: Model, tokens: Sequence[int]) -> Cache:
-    cache = model.new_cache()
-    model.forward([Segment(cache, Tree.chain(tokens), outputs=0, is_prefill=True)])
-    cache.commit(range(len(tokens)))
-    return cache
 
 
 def _costs(loaded: LoadedModel) -> Iterator[Line]:

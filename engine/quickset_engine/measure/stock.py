@@ -8,7 +8,8 @@ from mlx.utils import tree_flatten
 from mlx_lm.generate import BatchGenerator, generate_step
 from mlx_lm.sample_utils import make_sampler
 
-from ..loaded import LoadedModel
+from ..loading.loaded import LoadedModel
+from ..models.build import lazy_module
 from ..request import Request, Timings, ms_since
 from .benchmark import Reply
 
@@ -17,7 +18,7 @@ class Stock:
     """mlx-lm's own modules, caches and decoding loop, with none of Quickset's ops."""
 
     def __init__(self, model: LoadedModel) -> None:
-        self._module = model.checkpoint.lazy_model()
+        self._module = lazy_module(model.checkpoint)
         # It borrows the arrays that are loaded already, since a second copy might not fit.
         own = dict(tree_flatten(self._module.parameters()))
         loaded = tree_flatten(model.target.module.parameters())

@@ -20,7 +20,7 @@ from mlx_lm.models import (
 )
 
 from ..backends import Backend
-from ..backends.dense_blocks import Block, RopeSettings
+from ..backends.ops.dense_blocks import DenseLayer, RopeSettings
 from . import seam
 from .passes import LayerView, Pass
 
@@ -38,7 +38,7 @@ ROPES = {nn.RoPE, rope_utils.Llama3RoPE, rope_utils.YarnRoPE, smollm3.NoPE}
 
 
 def fuse_blocks(model: seam.Module, backend: Backend) -> bool:
-    """Returns whether all layers are fused. The first then runs them all, if none is tapped."""
+    """Return whether all layers are fused. The first then runs all, unless outputs are kept."""
     layers = enumerate(model.layers if backend.traits.fused_layers else ())
     dense = {index: layer for index, layer in layers if _is_dense(layer)}
     whole = Run(model.layers, 0, backend) if len(dense) == len(model.layers) else None
@@ -85,7 +85,7 @@ def _call(
     *factors, _, cache = *args, *kw.values()
     if not isinstance(cache, LayerView) or cache.current.images or x.dtype != own.dtype:
         return stock(x, *args, **kw)
-    if not whole or cache.current.taps:
+    if not whole or cache.current.aux_layers:
         return own(x, cache.current, *factors)
     return x if own.first else whole(x, cache.current, *factors)
 
@@ -98,12 +98,12 @@ def _is_dense(layer: seam.Module) -> bool:
     )
 
 
-def _block(layer: seam.Module) -> Block:
+def _block(layer: seam.Module) -> DenseLayer:
     attention = layer.self_attn
     norms = [layer.input_layernorm, layer.post_attention_layernorm]
     norms += [attention.q_norm, attention.k_norm] if "q_norm" in attention else []
     gain = attention.rope.mscale if isinstance(attention.rope, rope_utils.YarnRoPE) else 1.0
-    return Block(
+    return DenseLayer(
         [(linear.matrix, linear.get("bias")) for linear in _linears(layer)],
         [norm.weight for norm in norms],
         norms[0].eps,

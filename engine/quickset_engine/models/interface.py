@@ -45,7 +45,7 @@ class Segment:
 
 class Model(Protocol):
     module: Any  # mlx-lm's, with Quickset's ops in it
-    rewinds: bool  # whether its caches can go back to any length without snapshots
+    is_trimmable: bool  # whether its caches can go back to any length without snapshots
     no_trees: str | None  # why it takes only chains that are committed whole, if so
 
     def new_cache(self) -> Cache: ...

@@ -4,20 +4,17 @@ The model sees one sequence: all segments' rows, end to end. So each matmul span
 turns to its cache, it finds a `LayerView`, which takes the segments apart again.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, cast
 
 import mlx.core as mx
-from mlx_lm.models import base
 
 from ..backends import Backend, Layout
 from ..cache.interface import Subscriber
 from ..cache.kv import KeyValues
 from ..cache.tree_cache import TreeCache
-from ..tree import Tree
 from .interface import Segment
 from .seam import Positions
 
@@ -46,8 +43,10 @@ class Pass:
         if images and images.sections:
             time, *others = (mx.array([*positions[:start], *axis]) for axis in images.axes)
             self.positions = Positions(time, list(zip(others, images.sections[1:], strict=True)))
-        self.taps = {tap for c in self.caches for reader in c.subscribers for tap in reader.taps}
-        self._hidden: dict[int, list[mx.array]] = {}  # for each tap, each segment's rows
+        self.aux_layers = {
+            layer for c in self.caches for reader in c.subscribers for layer in reader.aux_layers
+        }
+        self._hidden: dict[int, list[mx.array]] = {}  # for each of those, each segment's rows
         # For each array of keys in the pass, by its id: the layer that stored it.
         self.holders: dict[int, LayerView] = {}
         self._outputs = None if len(outputs) == len(tokens) else mx.array(outputs, mx.int32)
@@ -77,20 +76,24 @@ class Pass:
     def split(self, x: mx.array, axis: int = 0) -> list[mx.array]:
         return _split(x, [layout.rows for layout in self.layouts], axis)
 
-    def record(self, tap: int, hidden: mx.array) -> None:
+    def record(self, layer: int, hidden: mx.array) -> None:
         """Keep hidden states [1, rows, width], if any subscriber reads them."""
-        if tap in self.taps:
-            self._hidden[tap] = self.split(hidden.squeeze(0))
+        if layer in self.aux_layers:
+            self._hidden[layer] = self.split(hidden.squeeze(0))
 
     def finish(self, logits: mx.array) -> list[mx.array]:
         """Note the new rows in the caches, and give each segment its logits."""
         self.holders.clear()  # a cycle would keep the rows alive until the next collection
         for index, (cache, layout) in enumerate(zip(self.caches, self.layouts, strict=True)):
-            cache.hold(layout.nodes, [self._tapped(index, reader) for reader in cache.subscribers])
+            cache.hold(
+                layout.nodes, [self._aux_states(index, reader) for reader in cache.subscribers]
+            )
         return _split(self.narrow(logits).squeeze(0), [s.outputs for s in self.segments], 0)
 
-    def _tapped(self, index: int, reader: Subscriber) -> mx.array:
-        hidden = mx.concatenate([self._hidden[tap][index] for tap in reader.taps], axis=-1)
+    def _aux_states(self, index: int, reader: Subscriber) -> mx.array:
+        hidden = mx.concatenate(
+            [self._hidden[layer][index] for layer in reader.aux_layers], axis=-1
+        )
         is_read = reader.reads_prompt or self.segments[index].outputs
         return hidden if is_read else mx.zeros_like(hidden)
 
@@ -153,70 +156,3 @@ class LayerView:
         layouts = self.current.layouts[self._members]
         pieces = [_split(array, [layout.rows for layout in layouts], axis) for array in arrays]
         return zip(layers, layouts, *pieces, strict=True)
-
-
-def attend(
-    queries: mx.array,
-    keys: mx.array,
-    values: mx.array,
-    cache: Any,
-    scale: float,
-    mask: Any,
-    sinks: mx.array | None = None,
-) -> Any:
-    """mlx-lm's attention call: each segment's rows against that segment's own cache.
-
-    A layer that is given an earlier layer's keys reads that layer's cache.
-    """
-    if not isinstance(mask, TreeMask):
-        if isinstance(cache, LayerView):
-            raise TypeError("its attention takes a mask of its own making")
-        return base.scaled_dot_product_attention(queries, keys, values, cache, scale, mask, sinks)
-    current, outputs = mask.current, []
-    if id(keys) not in current.holders:
-        cache.store(keys, values)
-    for index, (kv, layout, q) in enumerate(current.holders[id(keys)].segments(queries, axis=2)):
-        if kv.window and kv.window < (mask.window or math.inf):
-            raise NotImplementedError("mlx-lm gives it a wider window in prefill than in decoding")
-        images = current.segments[index].images
-        if images and (images.two_way == "all" or (images.two_way and mask.window)):
-            outputs.append(_attend_both_ways(current.backend, q, kv, scale, mask.window))
-            continue
-        reach = mask.reaches[index] if mask.reaches else None
-        extras = (mask.softcap, reach) if mask.softcap or mask.reaches else ()
-        stored = kv.buffers[0], kv.buffers[-1]
-        outputs.append(
-            current.backend.attention(
-                q, *stored, layout, kv.past, scale, mask.window, sinks, *extras
-            )
-        )
-    return mx.concatenate(outputs, axis=2)
-
-
-def _attend_both_ways(
-    backend: Backend, queries: mx.array, kv: KeyValues, scale: float, window: int | None
-) -> mx.array:
-    """Each row of a chunk sees all the later ones, and as far back as its own window reaches."""
-    rows = queries.shape[2]
-    if not backend.traits.rows_as_heads:
-        whole = Layout(Tree.chain(range(rows)), two_way=True)
-        return backend.attention(queries, *kv.buffers, whole, kv.past, scale, window, None)
-
-    def as_last(q: mx.array, reach: int | None) -> mx.array:
-        heads, past = q.reshape(1, -1, 1, q.shape[-1]), kv.past + rows - 1
-        return backend.attention(heads, *kv.buffers, last, past, scale, reach, None).reshape(
-            q.shape
-        )
-
-    last = Layout(Tree.chain([0]))
-    if not window or kv.past + rows <= window:
-        return as_last(queries, None)
-    each = [as_last(queries[:, :, row : row + 1], window + rows - 1 - row) for row in range(rows)]
-    return mx.concatenate(each, axis=2)
-
-
-def attend_history(backend: Backend, queries: mx.array, kv: KeyValues, scale: float) -> mx.array:
-    """For rows that have no keys of their own. Each sees what the history's last token saw."""
-    heads, last = queries.reshape(1, -1, 1, queries.shape[-1]), Layout(Tree.chain([0]))
-    out = backend.attention(heads, *kv.buffers, last, kv.past - 1, scale, kv.window, None)
-    return out.reshape(*queries.shape[:-1], -1)

@@ -14,6 +14,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_reduce
 from mlx_lm.models import activations, base
 from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
@@ -128,6 +129,10 @@ def install_ops(
         if reads_weights:
             mx.eval([value for value in module.values() if isinstance(value, mx.array)])
     return swapped
+
+
+def weight_bytes(module: Module) -> int:
+    return int(tree_reduce(lambda total, array: total + array.nbytes, module.parameters(), 0))
 
 
 def bytes_saved(model: Module) -> int:

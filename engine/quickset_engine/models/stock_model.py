@@ -17,7 +17,7 @@ class StockModel:
     def __init__(self, module: seam.Module, no_trees: str) -> None:
         self.no_trees: str | None = no_trees
         self.module = module
-        self.rewinds = self.new_cache().rewinds
+        self.is_trimmable = self.new_cache().is_trimmable
 
     def new_cache(self) -> StockCache:
         return StockCache(self.module)

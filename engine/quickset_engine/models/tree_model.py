@@ -13,13 +13,13 @@ from ..cache.recurrent import RecurrentState
 from ..cache.tree_cache import Layer, TreeCache
 from ..tree import Tree
 from . import seam
-from .adapters import adapt
 from .dense_block import fuse_blocks
+from .families import adapt
 from .interface import Segment
 from .mixers import MIXERS, Mixer, stock_prefill
 from .passes import LayerView, Pass
 
-EMBEDDING = -1  # as a tap: the input of the first layer
+EMBEDDING = -1  # as an auxiliary layer: the input of the first layer
 
 
 class TreeModel:
@@ -32,7 +32,7 @@ class TreeModel:
         self.module = module
         self._backend = backend
         self._current: Pass | None = None
-        self._recording: set[int] = set()  # layers that some pass has tapped
+        self._recording: set[int] = set()  # layers whose output some pass has kept
         self._deep_stack = 0  # layers to whose outputs some pass has added an image's rows
 
         adapt(module)
@@ -46,7 +46,7 @@ class TreeModel:
         for mixer, forward in mixers:
             seam.wrap(mixer, "__call__", partial(self._mix, mixer, forward))
         self._blank = [self._layer_for(cache, bool(mixers)) for cache in stock]
-        self.rewinds = not any(layer.needs_snapshots for layer in self._blank)
+        self.is_trimmable = not any(layer.needs_snapshots for layer in self._blank)
 
         named = dict(module.named_modules())
         tables = [m for name, m in named.items() if name.endswith(".embed_tokens")]
@@ -73,7 +73,9 @@ class TreeModel:
 
     def forward(self, segments: Sequence[Segment]) -> list[mx.array]:
         self._current = current = Pass(segments, self._backend)
-        for index in {max(tap, 0) for tap in current.taps} - self._recording - {self.num_layers}:
+        for index in (
+            {max(layer, 0) for layer in current.aux_layers} - self._recording - {self.num_layers}
+        ):
             seam.wrap(self.module.layers[index], "__call__", partial(self._record, index))
             self._recording.add(index)
         try:

@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from ..grammar import Mask, Vocabulary
 from ..tree import Path
+from .grammar import Mask, Vocabulary
 
 LONGEST_CHARACTER = 4  # bytes
 

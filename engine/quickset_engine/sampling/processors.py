@@ -10,8 +10,8 @@ import mlx.core as mx
 import numpy as np
 
 from ..backends import Backend
-from ..grammar import Guide, Mask
 from ..tree import Path
+from .grammar import Guide, Mask
 from .limits import Limit
 from .settings import Sampling
 

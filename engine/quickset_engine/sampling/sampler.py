@@ -10,8 +10,8 @@ import mlx.core as mx
 import numpy as np
 
 from ..backends import Backend
-from ..grammar import Grammar, Latch
 from ..tree import Path
+from .grammar import Grammar, Latch
 from .limits import Limit
 from .processors import Penalties, mask
 from .settings import Sampling

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from ..backends import Traits, machine
+from ..checkpoints.shape import Shape
 from ..errors import LoadError
-from ..models.sketch import Shape
 from ..options import Options
 from ..tree import MAX_ROWS
 
@@ -24,7 +24,7 @@ def size_text(nbytes: float) -> str:
 
 
 class Memory:
-    """The plan. It asks nothing of MLX, so it can be made before any weight is at hand."""
+    """One model's division of the limit. It asks nothing of MLX, and so needs no weights."""
 
     def __init__(
         self,

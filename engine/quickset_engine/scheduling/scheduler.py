@@ -1,12 +1,13 @@
-"""Who runs, and who waits."""
+"""Decides which of a model's sequences run, and which wait."""
 
 from collections import deque
+from itertools import islice
 
-from ..models.vision import Encoder
 from ..request import ms_since
 from ..seq import Seq, Status
+from ..vision import VisionTower
 from .memory import Memory
-from .parking import Parking
+from .prefix_cache import PrefixCache
 
 HEADROOM = 256  # tokens that all must be able to grow by before another sequence joins
 
@@ -14,8 +15,8 @@ HEADROOM = 256  # tokens that all must be able to grow by before another sequenc
 class Scheduler:
     """First come, first served, within the batch size and the memory for caches.
 
-    When memory runs short, parked sequences go first. Then new requests wait. As a last resort the
-    youngest running sequence is parked and goes back to the head of the queue. It later prefills
+    When memory runs short, cached prefixes go first. Then new requests wait. As a last resort the
+    youngest running sequence is cached and goes back to the head of the queue. It later prefills
     whatever has been evicted by then, and its reply is the same.
 
     A vision tower takes its room from the caches while a prompt has images to read. It then stays
@@ -23,40 +24,63 @@ class Scheduler:
     """
 
     def __init__(
-        self, max_batch: int, memory: Memory, parking: Parking, encoder: Encoder | None = None
+        self,
+        max_batch: int,
+        memory: Memory,
+        prefix_cache: PrefixCache,
+        tower: VisionTower | None = None,
     ) -> None:
         self.waiting: deque[Seq] = deque()
         self.running: list[Seq] = []
-        self.parking = parking
+        self.prefix_cache = prefix_cache
         self.preemptions = 0
+        self.limit = memory.for_caches  # a host lowers it while other models take a share
         self._max_batch = max_batch
         self._memory = memory
-        self._encoder = encoder
+        self._tower = tower
         self._turn = 0
 
     @property
+    def caches(self) -> int:
+        """The bytes that are set aside for the caches of the batch."""
+        return self._needed(self.running)
+
+    @property
+    def used(self) -> int:
+        """The bytes that the batch needs now, the tower included."""
+        return self.bytes_for(self.running)
+
+    @property
+    def wanted(self) -> int:
+        """The bytes that it would need for the next steps, with the sequences next in line."""
+        batch = [*self.running, *islice(self.waiting, self._max_batch - len(self.running))]
+        return self.bytes_for(batch, HEADROOM)
+
+    @property
     def kept(self) -> int:
-        """The bytes of parked sequences and of the tower."""
-        return self.parking.nbytes + (self._encoder.nbytes if self._encoder else 0)
+        """The bytes that are only kept for later: cached prefixes, and an idle tower."""
+        tower = self._tower.nbytes if self._tower else 0
+        return self.prefix_cache.nbytes + max(0, tower - self._for_tower(self.running))
 
     @property
     def room(self) -> int:
-        """The bytes that the sequences which have started leave for parked ones."""
+        """The bytes that the sequences which have started leave for cached prefixes."""
         started = [seq for seq in self.running if seq.status is not Status.ADMITTED]
-        tower = max(self._for_tower(self.running), self._encoder.nbytes if self._encoder else 0)
-        return self._memory.for_caches - self._needed(started) - tower
+        tower = max(self._for_tower(self.running), self._tower.nbytes if self._tower else 0)
+        return self.limit - self._needed(started) - tower
 
-    def holds(self, seqs: list[Seq], growth: int = 0) -> bool:
-        return self._needed(seqs, growth) + self._for_tower(seqs) <= self._memory.for_caches
+    def bytes_for(self, seqs: list[Seq], growth: int = 0) -> int:
+        return self._needed(seqs, growth) + self._for_tower(seqs)
 
     def schedule(self) -> None:
-        while len(self.running) > 1 and not self.holds(self.running):
+        while len(self.running) > 1 and self.used > self.limit:
             self.waiting.appendleft(seq := self.running.pop())
             seq.status = Status.WAITING
-            self.parking.park(seq, self.room, self._needed([seq]))
+            self.prefix_cache.insert(seq, self.room, self._needed([seq]))
             self.preemptions += 1
         while self.waiting and len(self.running) < self._max_batch:
-            if self.running and not self.holds([*self.running, self.waiting[0]], HEADROOM):
+            joined = [*self.running, self.waiting[0]]
+            if self.running and self.bytes_for(joined, HEADROOM) > self.limit:
                 break
             self.running.append(seq := self.waiting.popleft())
             seq.timings.queue_ms = seq.timings.queue_ms or ms_since(seq.request.arrival)
@@ -65,11 +89,10 @@ class Scheduler:
 
     def shrink(self) -> None:
         """Drop what is only kept for later, as far as the batch needs its room."""
-        if self._encoder and self._encoder.nbytes and not self._for_tower(self.running):
-            spare = self._memory.for_caches - self._needed(self.running)
-            if spare < self._encoder.nbytes:
-                self._encoder.unload()
-        self.parking.shrink(self.room)
+        tower = None if self._for_tower(self.running) else self._tower
+        if tower and tower.nbytes > self.limit - self.caches:
+            tower.unload()
+        self.prefix_cache.shrink(self.room)
 
     def next_to_prefill(self) -> Seq | None:
         """The oldest prompt and the shortest take turns, so neither kind holds up the other."""
@@ -84,15 +107,15 @@ class Scheduler:
     def start_prefill(self, seq: Seq) -> None:
         """Look for a prefix only at its first turn, as others may prefill part of it until then."""
         if seq.status is Status.ADMITTED:
-            self.parking.resume(seq, self.running, self.room, self._needed([seq]))
+            self.prefix_cache.resume(seq, self.running, self.room, self._needed([seq]))
             seq.status = Status.RUNNING
             seq.commit()
 
     def end_chunk(self, seq: Seq) -> None:
         if seq.snapshot_at and seq.snapshot_at[0] == seq.num_computed:
             del seq.snapshot_at[0]
-            self.parking.snapshot(seq)
-            self.parking.shrink(self.room)
+            self.prefix_cache.snapshot(seq)
+            self.prefix_cache.shrink(self.room)
 
     def restart(self, seq: Seq) -> None:
         """Have a sequence whose caches are in doubt prefilled again."""
@@ -105,7 +128,7 @@ class Scheduler:
         elif seq in self.running:
             self.running.remove(seq)
             if seq.finish_reason != "error":
-                self.parking.park(seq, self.room, self._needed([seq]))
+                self.prefix_cache.insert(seq, self.room, self._needed([seq]))
 
     def _needed(self, seqs: list[Seq], growth: int = 0) -> int:
         sizes = (len(seq.tokens) + min(growth, seq.output.remaining) for seq in seqs)
@@ -113,8 +136,8 @@ class Scheduler:
 
     def _for_tower(self, seqs: list[Seq]) -> int:
         tiles = [t for seq in seqs if seq.images for t in seq.images.tiles_from(seq.num_computed)]
-        return self._encoder.needed(tiles) if self._encoder else 0
+        return self._tower.needed(tiles) if self._tower else 0
 
     def _to_prefill(self, seq: Seq) -> int:
         is_new = seq.status is Status.ADMITTED
-        return seq.num_uncomputed - (self.parking.reusable(seq, self.running) if is_new else 0)
+        return seq.num_uncomputed - (self.prefix_cache.reusable(seq, self.running) if is_new else 0)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..grammar import Guide
+from ..sampling.grammar import Guide
 from ..tree import MAX_ROWS, Path, Tree
 from .budget.calibration import Calibration, Curve, logit
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..request import ms_since
-from ..seq import Seq
+from ..seq import Seq, guarding
 from ..tree import Tree
 from .budget import Budget, BudgetFile
 from .builder import Draft, Node
@@ -158,19 +158,14 @@ class Planner:
     @staticmethod
     def _catch_up(drafter: Drafter, seq: Seq) -> None:
         if drafter.name in seq.drafting:
-            try:
+            with guarding(drafter.name, seq):
                 drafter.catch_up(seq)
-            except Exception as error:
-                seq.drop_drafter(drafter.name, error)
 
     @staticmethod
     def _step(drafter: Drafter, asks: list[Ask]) -> None:
-        try:
-            if asks:
+        if asks:
+            with guarding(drafter.name, *(seq for seq, _ in asks)):  # any may be half changed
                 drafter.step(asks)
-        except Exception as error:
-            for seq, _ in asks:  # any of their states may be half changed
-                seq.drop_drafter(drafter.name, error)
         for _, nodes in asks if drafter.breadth else ():
             for node in nodes:
                 if drafter.name not in node.asked:  # or it would be asked for ever

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from jinja2 import TemplateError
 from pydantic import BaseModel, ValidationError, model_validator
 
-from quickset_engine.errors import one_line
+from quickset_engine.api import one_line
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 
@@ -25,7 +26,7 @@ class Prompt:
         try:
             template = tokenizer.apply_chat_template
             return list(template(list(self.messages), add_generation_prompt=True))
-        except Exception as error:
+        except (TemplateError, TypeError, ValueError) as error:
             raise BenchError(f"the chat template refuses a prompt: {one_line(error)}") from error
 
     def preceded_by(self, text: str) -> "Prompt":

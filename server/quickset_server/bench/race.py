@@ -8,9 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from quickset_engine import Engine, Sampling
-from quickset_engine.measure.benchmark import Benchmark
-from quickset_engine.measure.stock import Stock
+from quickset_engine.api import Benchmark, Engine, Sampling, Stock
 
 from .prompts import BenchError, Prompt, filler
 from .runners import Local, Remote, Rival, Runner, Task
@@ -63,8 +61,8 @@ class Race:
         """What this machine made of the passes and the kernels."""
         backend = self._engine.model.backend
         kernels: defaultdict[str, list[bool]] = defaultdict(list)
-        for trial in backend.trials.done.values():
-            kernels[trial.op] += [timing.pays for timing in trial.timings.values()]
+        for tuning in backend.autotuner.done.values():
+            kernels[tuning.op] += [timing.pays for timing in tuning.timings.values()]
         return {
             "pass_ms": {
                 rows: self._benchmark.pass_ms[rows] for rows in (1, *backend.traits.timed_rows)

@@ -9,10 +9,7 @@ from typing import Any
 
 import httpx
 
-from quickset_engine import Request, Sampling, Timings
-from quickset_engine.errors import one_line
-from quickset_engine.measure.benchmark import Benchmark
-from quickset_engine.measure.stock import Stock
+from quickset_engine.api import Benchmark, Request, Sampling, Stock, Timings, one_line
 
 from .prompts import BenchError, Prompt
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from quickset_engine import RequestError, Sampling
+from quickset_engine.api import RequestError, Sampling
 
 Json = dict[str, Any]
 Prompt = str | list[int]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal
 
-from quickset_engine import Logprob, Trace
+from quickset_engine.api import Logprob, Trace
 
 
 @dataclass(frozen=True)

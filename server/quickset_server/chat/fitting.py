@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sized
 
-from quickset_engine import RequestError
+from quickset_engine.api import RequestError
 
 SHORT = 1 << 19  # bytes, which a tokenizer takes in about half a second and 100 MB
 PIECE = 1 << 15  # characters

@@ -10,8 +10,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from quickset_engine import Image, RequestError
-from quickset_engine.images import ImageFormat
+from quickset_engine.api import Image, ImageFormat, RequestError
 
 from .conversation import Chat, Json
 from .probes.template import QUESTION, TEXT, Template, between

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from quickset_engine import RequestError
+from quickset_engine.api import RequestError
 
 
-class Layout(NamedTuple):
+class InfillFormat(NamedTuple):
     """The markers before the first text, between the two, and after the second."""
 
     markers: Sequence[str]
@@ -14,15 +14,19 @@ class Layout(NamedTuple):
 
 
 LAYOUTS = [
-    Layout(["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]),  # Qwen, CodeGemma, Granite 4
-    Layout(["<fim_prefix>", "<fim_suffix>", "<fim_middle>"]),  # StarCoder, Granite 3
-    Layout(
+    InfillFormat(
+        ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
+    ),  # Qwen, CodeGemma, Granite 4
+    InfillFormat(["<fim_prefix>", "<fim_suffix>", "<fim_middle>"]),  # StarCoder, Granite 3
+    InfillFormat(
         ["<\uff5cfim▁begin\uff5c>", "<\uff5cfim▁hole\uff5c>", "<\uff5cfim▁end\uff5c>"]
     ),  # DeepSeek
-    Layout(["<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"]),  # GLM
-    Layout(["▁<PRE>", "▁<SUF>", "▁<MID>"]),  # Code Llama
-    Layout(["<[fim-suffix]>", "<[fim-prefix]>", "<[fim-middle]>"], suffix_first=True),  # Seed-Coder
-    Layout(["[SUFFIX]", "[PREFIX]"], suffix_first=True),  # Codestral
+    InfillFormat(["<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"]),  # GLM
+    InfillFormat(["▁<PRE>", "▁<SUF>", "▁<MID>"]),  # Code Llama
+    InfillFormat(
+        ["<[fim-suffix]>", "<[fim-prefix]>", "<[fim-middle]>"], suffix_first=True
+    ),  # Seed-Coder
+    InfillFormat(["[SUFFIX]", "[PREFIX]"], suffix_first=True),  # Codestral
 ]
 # A middle ends with one of these, even where a chat's turn ends with another token.
 ENDS = ["<|endoftext|>", "<|end_of_text|>", "▁<EOT>", "<|fim_pad|>", "<fim_pad>"]
@@ -32,7 +36,7 @@ ENDS += ["<|file_sep|>", "<file_sep>", "<|file_separator|>", "<|repo_name|>"]
 class Infill:
     def __init__(self, vocab: Mapping[str, int]) -> None:
         known = (layout for layout in LAYOUTS if all(m in vocab for m in layout.markers))
-        self._layout = layout = next(known, Layout([]))
+        self._layout = layout = next(known, InfillFormat([]))
         self._markers = [vocab[marker] for marker in layout.markers]
         self.ends = [*self._markers, *(vocab[end] for end in ENDS if end in vocab)]
 

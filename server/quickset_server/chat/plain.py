@@ -1,17 +1,17 @@
 """From a plain completion to its prompt's tokens and its grammar."""
 
-from quickset_engine import Grammar
+from quickset_engine.api import Grammar
 
 from .conversation import Completion, Prompt
 from .formats.enforcement import Enforcer
 from .formats.rules import Rules
 from .infill import Infill
-from .probes import Traits
+from .probes import ChatProfile
 from .templates import Prompter
 
 
 class PlainPrompter:
-    def __init__(self, model: Traits, prompter: Prompter) -> None:
+    def __init__(self, model: ChatProfile, prompter: Prompter) -> None:
         self._tokenizer, self._vocabulary = model.tokenizer, model.vocabulary
         self._control = model.control
         self._prompter = prompter

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from quickset_engine import RequestError
+from quickset_engine.api import RequestError
 
 from .control import MARK
 from .dialects import Dialect

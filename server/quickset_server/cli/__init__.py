@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from quickset_engine import LoadError, RequestError
+from quickset_engine.api import LoadError, RequestError
 
 from .. import serving
 from ..bench.prompts import BenchError

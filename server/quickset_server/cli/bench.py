@@ -9,10 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from quickset_engine import Engine, Options
-from quickset_engine.backends import machine
-from quickset_engine.models.catalog import DEFAULT_MODEL
-from quickset_engine.tree import MAX_ROWS
+from quickset_engine.api import MAX_ROWS, Engine, Options, catalog, machine
 
 from ..bench import report
 from ..bench.prompts import BUILT_IN, BenchError, read_prompts
@@ -50,11 +47,11 @@ Output = Annotated[Path, option("output", "Writes NAME.json and NAME.svg.", meta
 
 
 def bench(
-    model: flags.Model = DEFAULT_MODEL,
+    model: flags.Model = catalog.DEFAULT_MODEL,
     drafter: flags.Drafter = "auto",
     rows: flags.Rows = "auto",
     quantize: flags.Quantize = None,
-    kernels: flags.KernelChoice = flags.Kernels.auto,
+    kernels: flags.KernelChoice = "auto",
     prompts: Prompts = None,
     tokens: Tokens = 128,
     temperature: Temperature = 0.0,
@@ -78,7 +75,7 @@ def bench(
         drafter=drafter,
         rows=flags.parse_rows(rows),
         quantize=quantize,
-        kernels=kernels.value,
+        kernels=kernels,
         max_batch=concurrency,
         memory=memory,
         home=flags.parse_home(home),

@@ -9,9 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from quickset_engine.cache import usage
-from quickset_engine.cache.disk import root_under
-from quickset_engine.scheduling.memory import size_text
+from quickset_engine.api import size_text, usage
 
 from . import options as flags
 
@@ -24,7 +22,7 @@ Clear = Annotated[bool, typer.Option("--clear", help="The same as the action cle
 def cache(action: Action = "show", clear: Clear = False, home: flags.Home = None) -> None:
     """Show or clear the disk cache, which holds conversations."""
     home = flags.parse_home(home)
-    models, root = usage.usage(home), root_under(home)
+    models, root = usage.usage(home), usage.root_under(home)
     total = size_text(sum(one.nbytes for one in models))
     if clear or action == "clear":
         try:

@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from quickset_engine import Options
-from quickset_engine.measure.diagnostics import examine
+from quickset_engine.api import Options, examine
 
 from . import options as flags
 
@@ -17,18 +16,17 @@ Model = Annotated[str | None, flags.option("model", "A model to check too.", met
 def doctor(
     model: Model = None,
     quantize: flags.Quantize = None,
-    kernels: flags.KernelChoice = flags.Kernels.auto,
+    kernels: flags.KernelChoice = "auto",
     memory: flags.Memory = None,
     wire: flags.Wire = False,
-    no_wire: flags.NoWire = False,
     home: flags.Home = None,
 ) -> None:
     """Check the kernels and a model, in a report to paste into a bug."""
     options = Options(
         quantize=quantize,
-        kernels=kernels.value,
+        kernels=kernels,
         memory=memory,
-        wire=wire and not no_wire,
+        wire=wire,
         home=flags.parse_home(home),
     )
     faults = 0

@@ -5,14 +5,16 @@ from typing import Annotated
 import typer
 from huggingface_hub import CachedRepoInfo
 
-from quickset_engine import LoadError, Options
-from quickset_engine.backends import planned_traits
-from quickset_engine.models import catalog, library
-from quickset_engine.models.locating import locate
-from quickset_engine.scheduling.fit import Fit, open_checkpoint
-from quickset_engine.scheduling.memory import size_text
+from quickset_engine.api import (
+    LoadError,
+    LoadPlan,
+    Options,
+    catalog,
+    kind_of,
+    library,
+    size_text,
+)
 
-from ..runtime.offers import kind_of
 from . import options as flags
 
 Name = Annotated[str, typer.Argument(metavar="MODEL", help="A repository, or its short name.")]
@@ -24,29 +26,17 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 
 def pull(name: Name, drafter: flags.Drafter = "auto", memory: flags.Memory = None) -> None:
     """Download a model, and the drafter that would serve with it."""
-    name, folder = locate(name)
-    if not (kind := kind_of(folder)):
-        typer.echo(f"{name} is in {folder}. It cannot be served by itself")
+    found = catalog.find(name)
+    kind = kind_of(found.folder)
+    typer.echo(f"{found.name} is in {found.folder}{'' if kind else '. It cannot be served alone'}")
+    if kind != "language":
         return
-    typer.echo(f"{name} is in {folder}")
-    if kind == "language":
-        _pull_drafter(name, Options(drafter=drafter, memory=memory))
-
-
-def _pull_drafter(name: str, options: Options) -> None:
-    fit = Fit(open_checkpoint(name, options), options, planned_traits())
-    if not fit.alone.capacity:
+    plan = LoadPlan.alone(found, Options(drafter=drafter, memory=memory))
+    if not plan.memory.capacity:
         typer.echo("It does not fit this machine's memory as it is; see `quickset fit`", err=True)
-    for choice in fit.choices():
-        if choice.drafter in ("none", "lookup", name):
-            return
-        try:
-            typer.echo("Its drafter {} is in {}".format(*locate(choice.drafter)))
-            return
-        except LoadError as error:
-            if options.drafter != "auto":
-                raise
-            typer.echo(f"Its drafter is missing: {error}", err=True)
+    _, draft = plan.with_drafter().settle(lambda drafter: drafter.checkpoint)
+    if draft and draft.name != found.name:
+        typer.echo(f"Its drafter {draft.name} is in {draft.folder}")
 
 
 def rm(names: Names, yes: Yes = False) -> None:

@@ -5,12 +5,16 @@ from typing import Annotated, Literal
 
 import typer
 
-from quickset_engine import Options
-from quickset_engine.backends import machine, planned_traits
-from quickset_engine.models.catalog import DEFAULT_MODEL
-from quickset_engine.ring.plan import RingFit, RingMemory
-from quickset_engine.scheduling.fit import Fit, open_checkpoint
-from quickset_engine.scheduling.memory import Memory, size_text
+from quickset_engine.api import (
+    LoadPlan,
+    Memory,
+    Options,
+    catalog,
+    distributed,
+    machine,
+    planned_traits,
+    size_text,
+)
 
 from . import options as flags
 
@@ -35,7 +39,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, wit
 
 
 def fit(
-    model: Model = DEFAULT_MODEL,
+    model: Model = catalog.DEFAULT_MODEL,
     drafter: flags.Drafter = "auto",
     quantize: flags.Quantize = None,
     kv_bits: flags.KvBits = None,
@@ -46,11 +50,13 @@ def fit(
 ) -> None:
     """Show how much context fits beside a model, from its config alone."""
     options = Options(drafter=drafter, quantize=quantize, kv_bits=kv_bits, memory=memory)
-    checkpoint = open_checkpoint(model, options, config_only=True)
-    planned, limits = (checkpoint, options, planned_traits(backend)), _limits(ranks or "1", memory)
-    found = RingFit(*planned, limits) if limits else Fit(*planned)
-    name, bits, plan = next(found.choices()) if found.takes_trees else found.plain
-    split = list(zip(plan.split, plan.ranks, strict=True)) if isinstance(plan, RingMemory) else []
+    checkpoint, limits = catalog.find(model, config_only=True), _limits(ranks or "1", memory)
+    alone = LoadPlan.alone(checkpoint, options, planned_traits(backend))
+    whole = (distributed.PipelinePlan.of(alone, limits) if limits else alone).with_drafter()
+    name, bits, plan = whole.drafter.name, whole.drafter.bits, whole.memory
+    split: list[tuple[range, Memory]] = []
+    if isinstance(plan, distributed.PipelineMemory):
+        split += zip(plan.split, plan.ranks, strict=True)
     each = [_sizes(rank) for _, rank in split] or [_sizes(plan)]
     sizes = {kind: sum(rank[kind] for rank in each) for kind in each[0]}
     if as_json:

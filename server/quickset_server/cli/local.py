@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 import httpx
 
-from quickset_engine.models import catalog
+from quickset_engine.api import catalog
 
 from ..chat.conversation import Json
 from ..serving import StartError

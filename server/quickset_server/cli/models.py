@@ -5,14 +5,16 @@ from contextlib import suppress
 
 import typer
 
-from quickset_engine import LoadError, Options
-from quickset_engine.backends import machine, planned_traits
-from quickset_engine.models import catalog, library
-from quickset_engine.models.locating import cached_config
-from quickset_engine.scheduling.fit import Fit, open_checkpoint
-from quickset_engine.scheduling.memory import size_text
-
-from ..runtime.offers import kind_of
+from quickset_engine.api import (
+    LoadError,
+    LoadPlan,
+    Options,
+    catalog,
+    kind_of,
+    library,
+    machine,
+    size_text,
+)
 
 LEAST_BESIDE = 1.5e9  # bytes beside the weights, for a pass and a short context
 
@@ -59,10 +61,10 @@ def _size(repository: str) -> str:
 
 
 def _fits(repository: str) -> str:
-    if cached_config(repository):
+    if library.has_config(repository):
         with suppress(LoadError):
-            checkpoint = open_checkpoint(repository, Options(), config_only=True)
-            tokens = Fit(checkpoint, Options(), planned_traits()).alone.capacity
+            checkpoint = catalog.find(repository, config_only=True)
+            tokens = LoadPlan.alone(checkpoint, Options()).memory.capacity
             return str(tokens) if tokens else "no"
     if size := catalog.SIZES.get(repository):
         return "yes" if size.nbytes + LEAST_BESIDE < machine.safe_memory() else "no"

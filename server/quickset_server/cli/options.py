@@ -1,25 +1,17 @@
 """The flags that commands share. Each also reads QUICKSET_<FLAG>."""
 
 import re
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from quickset_engine.cache.usage import default_limit
-from quickset_engine.options import default_home
-from quickset_engine.tree import MAX_ROWS
+from quickset_engine.api import MAX_ROWS, default_home, usage
 
 Flag = TypeVar("Flag", bound=str | None)
 
 MODEL_HELP = "A Hugging Face repository, a folder, or a short name from `quickset models`."
-
-
-class Kernels(StrEnum):
-    auto = "auto"
-    reference = "reference"
 
 
 def option(name: str, text: str, *short: str, **details: Any) -> Any:
@@ -133,7 +125,9 @@ Chain = Annotated[bool, option("chain", "Draft only the best child of each node.
 Quantize = Annotated[
     int | None, option("quantize", "Quantise the weights at load: 2 to 6, or 8.", metavar="BITS")
 ]
-KernelChoice = Annotated[Kernels, option("kernels", "reference uses plain MLX ops only.")]
+KernelChoice = Annotated[
+    Literal["auto", "reference"], option("kernels", "reference uses plain MLX ops only.")
+]
 Context = Annotated[
     int | None,
     option(
@@ -167,7 +161,6 @@ Memory = Annotated[
 Wire = Annotated[
     bool, option("wire", "On a Mac, keep the system from paging out the GPU's buffers.")
 ]
-NoWire = Annotated[bool, option("no-wire", "Leave the buffers pageable, even with --wire.")]
 KvBits = Annotated[
     int | None, option("kv-bits", "Keep keys and values in 8 bits, for more context.", metavar="8")
 ]
@@ -247,7 +240,7 @@ def parse_home(home: Path | None) -> Path:
 
 def parse_disk_cache(text: str | None, home: Path) -> int:
     if text is None:
-        return default_limit(home)
+        return usage.default_limit(home)
     try:
         return 0 if text.strip().lower() in ("off", "0") else parse_size(text)
     except typer.BadParameter as error:

@@ -2,8 +2,7 @@
 
 import typer
 
-from quickset_engine import Options
-from quickset_engine.models.catalog import DEFAULT_MODEL
+from quickset_engine.api import Options, catalog
 
 from .. import ranks
 from ..config import Config
@@ -13,7 +12,7 @@ from . import options as flags
 def serve(
     command: typer.Context,
     name: flags.ModelArgument = None,
-    model: flags.Model = DEFAULT_MODEL,
+    model: flags.Model = catalog.DEFAULT_MODEL,
     offer: flags.Offer = None,
     models_dir: flags.ModelsDir = None,
     idle_unload: flags.IdleUnload = None,
@@ -22,7 +21,7 @@ def serve(
     rows: flags.Rows = "auto",
     chain: flags.Chain = False,
     quantize: flags.Quantize = None,
-    kernels: flags.KernelChoice = flags.Kernels.auto,
+    kernels: flags.KernelChoice = "auto",
     context: flags.Context = None,
     max_batch: flags.MaxBatch = Options.max_batch,
     max_queue: flags.MaxQueue = Config.max_queue,
@@ -30,7 +29,6 @@ def serve(
     kv_bits: flags.KvBits = None,
     disk_cache: flags.DiskCache = None,
     wire: flags.Wire = False,
-    no_wire: flags.NoWire = False,
     stall_timeout: flags.StallTimeout = Config.stall_s,
     host: flags.Host = Config.host,
     port: flags.Port = Config.port,
@@ -46,11 +44,11 @@ def serve(
         rows=flags.parse_rows(rows),
         chain=chain,
         quantize=quantize,
-        kernels=kernels.value,
+        kernels=kernels,
         context=context,
         max_batch=max_batch,
         memory=memory,
-        wire=wire and not no_wire,
+        wire=wire,
         home=flags.parse_home(home),
         disk_cache=flags.parse_disk_cache(disk_cache, flags.parse_home(home)),
         kv_bits=kv_bits,

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from quickset_engine import RequestError
+from quickset_engine.api import LoadError, RequestError
 
 log = logging.getLogger(__name__)
 
@@ -46,14 +46,13 @@ class ApiError(Exception):
                 return error
             case RequestError():
                 return cls(400, str(error), param=error.param, code=error.code)
+            case LoadError():  # the official SDKs would repeat the request, and with it the load
+                final = {"X-Should-Retry": "false"}
+                return cls(500, str(error), code="model_load_failed", headers=final)
             case HTTPException():
                 return cls(error.status_code, error.detail, headers=dict(error.headers or {}))
             case _:
                 return cls(500, f"internal error ({type(error).__name__}); see the server's log")
-
-    @classmethod
-    def client_left(cls) -> "ApiError":
-        return cls(499, "the client has left")
 
     @classmethod
     def engine_failed(cls) -> "ApiError":

@@ -1,22 +1,27 @@
 """The server's own series, together with those of each model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, ProcessCollector
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from quickset_engine.backends import machine
+from quickset_engine.api import Host, LanguageModel, Update, machine
 
-from ..config import Config
-from .models import LanguageMetrics, ModelMetrics, gauge, memory_by_kind
+from .models import Counted, LanguageMetrics, ModelMetrics, gauge, memory_by_kind
 
 
 class Metrics(Collector):
-    """A model's series get the label `model` only where there are several to tell apart."""
+    """Each series of a model has the label `model`."""
 
-    def __init__(self, models: Mapping[str, ModelMetrics], limit: int, config: Config) -> None:
-        self._models, self._limit, self._config = models, limit, config
+    def __init__(self, host: Host, num_unfinished: Callable[[str], int]) -> None:
+        self._host, self._num_unfinished = host, num_unfinished
+        self._models = {
+            name: LanguageMetrics(model)
+            if isinstance(model, LanguageModel)
+            else ModelMetrics(model)
+            for name, model in host.models.items()
+        }
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
@@ -27,24 +32,23 @@ class Metrics(Collector):
             registry=self.registry,
         )
 
+    def observe(self, job: Counted, update: Update) -> None:
+        self._models[job.model].observe(update, job)
+
     def collect(self) -> Iterator[Metric]:
         families = {family.name: family for family in self._of_the_server()}
-        are_several = len(self._models) > 1
-        can_unload = are_several or self._config.idle_unload_s is not None
         for name, model in self._models.items():
-            label = {"model": name} if are_several else {}
-            for family in *model.collect(), *(model.collect_loads() if can_unload else ()):
-                samples = [s._replace(labels=s.labels | label) for s in family.samples]
+            for family in model.collect(self._num_unfinished(name)):
+                samples = [s._replace(labels=s.labels | {"model": name}) for s in family.samples]
                 family.samples = []
                 families.setdefault(family.name, family).samples += samples
         return iter(families.values())
 
     def _of_the_server(self) -> Iterator[Metric]:
-        with_caches = [m for m in self._models.values() if isinstance(m, LanguageMetrics)]
-        latest = max(with_caches, key=lambda model: model.updated_at, default=None)
-        disk_bytes = latest.disk_bytes if latest else 0
-        disk_limit = self._config.engine.disk_cache
-        yield gauge("memory_limit_bytes", "The value of --memory", self._limit)
+        models = [m for m in self._host.models.values() if isinstance(m, LanguageModel)]
+        _, disk_bytes = max((model.disk_bytes for model in models), default=(0, 0))
+        disk_limit = self._host.default.options.disk_cache
+        yield gauge("memory_limit_bytes", "The value of --memory", self._host.limit)
         yield gauge("disk_cache_bytes", "In the disk cache, of all models", disk_bytes)
         yield gauge("disk_cache_limit_bytes", "The value of --disk-cache", disk_limit)
         yield memory_by_kind(machine.memory_in_use())

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from quickset_engine.models.encoders import EncoderCheckpoint
+from quickset_engine.api import EncoderCheckpoint
 
 from .parameters import Parameters, whole
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from quickset_engine import Sampling
+from quickset_engine.api import Sampling
 
 from ..chat.conversation import Json, Settings
 from ..http.bodies import Schema

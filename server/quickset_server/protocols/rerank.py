@@ -7,8 +7,7 @@ from pydantic import AliasChoices, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from quickset_engine import RequestError
-from quickset_engine.models.encoders import EncoderCheckpoint, Text
+from quickset_engine.api import EncoderCheckpoint, RequestError, Text
 
 from ..chat.conversation import Json
 from ..config import Config
@@ -54,7 +53,7 @@ class Rerank:
         task = service.start(lambda encoder: encoder.rerank(pairs), tokens)
 
         async def reply() -> Json:
-            scores = (await task.result()).tolist()
+            scores = (await task.outcome()).tolist()
             best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]
             return {
                 "id": f"rerank-{uuid.uuid4().hex}",

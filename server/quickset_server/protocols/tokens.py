@@ -6,7 +6,7 @@ from pydantic import AliasChoices, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from quickset_engine import RequestError
+from quickset_engine.api import RequestError
 
 from ..chat.conversation import Json
 from ..http.bodies import Schema, read_body

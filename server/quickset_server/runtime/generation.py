@@ -5,13 +5,12 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from quickset_engine import Logprob, Request, RequestError, Timings, Update
+from quickset_engine.api import Logprob, Request, Timings, Update
 
 from ..chat.conversation import Settings
 from ..chat.dialects import Reader
 from ..chat.events import Answer, Echo, Event, Finish, Progress, Round, Text, Usage, joined
-from ..http.errors import ApiError
-from .job import Job, Mailbox
+from .job import Choice, ClientJob, Mailbox, raise_failure
 
 
 class Transcript(Protocol):
@@ -84,7 +83,9 @@ class Generation:
         self.timings = Timings()  # of the choice that was updated last
         self._mailbox: Mailbox = asyncio.Queue()
         self._transcripts = [transcript for _, transcript in choices]
-        self.jobs = [Job(settings.name, model, r, self._mailbox, settings.note) for r, _ in choices]
+        self.jobs: list[ClientJob] = [
+            Choice(settings.name, model, r, self._mailbox, settings.note) for r, _ in choices
+        ]
 
     def abandon(self) -> None:
         for job in self.jobs:
@@ -97,10 +98,7 @@ class Generation:
             if not self._mailbox.empty():  # `get` would not let other requests have a turn
                 await asyncio.sleep(0)
             job, update = await self._mailbox.get()
-            if isinstance(update.error, ApiError | RequestError):
-                raise ApiError.of(update.error)
-            if update.finish_reason in ("abort", "error"):
-                raise ApiError.engine_failed()
+            raise_failure(update)
             index, self.timings = unfinished[job], update.timings
             if update.finish_reason:
                 del unfinished[job]

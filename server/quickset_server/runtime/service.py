@@ -1,19 +1,19 @@
 """Starts the work for a chat or a completion, whichever protocol asked for it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from quickset_engine import ModelInfo, Request, RequestError, ThoughtBudget
+from quickset_engine.api import LanguageModel, ModelInfo, Request, RequestError, ThoughtBudget
 
 from ..chat.conversation import Chat, Completion, Settings
-from ..chat.dialects import Dialect, Reader, Traits, dialect_for
+from ..chat.dialects import ChatProfile, Dialect, Reader, dialect_for
 from ..chat.images import Attached, Images
 from ..chat.plain import PlainPrompter
 from ..chat.templates import Prompter
 from ..http.threads import off_loop
 from .generation import ChatTranscript, Generation, PlainTranscript, Transcript
-from .language import LanguageModel
 from .worker import Worker
 
 MAX_CHOICES = 128  # of one request, over all its prompts
@@ -27,10 +27,13 @@ class Service:
         """The model's weights need not be loaded."""
         self._worker, self._model = worker, model
         self._tokenizer, self.vocabulary = model.checkpoint.tokenizer, model.checkpoint.vocabulary
+        with suppress(RequestError):  # now, because it holds the GIL for up to a second
+            if model.state == "loaded":
+                self.vocabulary.load()
         self.prompter = Prompter(self._tokenizer, model.info.context)
-        self._traits = Traits(self._tokenizer, self.vocabulary)
-        self._images = Images(self.info.vision, self._traits.template)
-        self._plain = PlainPrompter(self._traits, self.prompter)
+        self._profile = ChatProfile(self._tokenizer, self.vocabulary)
+        self._images = Images(self.info.vision, self._profile.template)
+        self._plain = PlainPrompter(self._profile, self.prompter)
 
     @property
     def info(self) -> ModelInfo:
@@ -40,7 +43,7 @@ class Service:
         if chat.prediction and settings.choices > 1:
             raise RequestError("a prediction cannot go with n above 1", "prediction")
         chat, images = await off_loop(self._images.take, chat)
-        dialect = await off_loop(dialect_for, self._traits, chat)
+        dialect = await off_loop(dialect_for, self._profile, chat)
         request = await off_loop(self._chat_request, dialect, images, settings)
         eos = {*self._tokenizer.eos_token_ids, *settings.stop_tokens}
         choices = [
@@ -51,7 +54,7 @@ class Service:
 
     async def prompt(self, chat: Chat) -> list[int]:
         chat, images = await off_loop(self._images.take, chat)
-        dialect = await off_loop(dialect_for, self._traits, chat)
+        dialect = await off_loop(dialect_for, self._profile, chat)
         return await off_loop(self.prompter.chat, dialect, images.place)
 
     async def decode(self, tokens: Sequence[int]) -> str:
@@ -133,7 +136,7 @@ class Service:
     def _start(
         self, settings: Settings, choices: Sequence[tuple[Request, Transcript]]
     ) -> Generation:
-        if len(self._worker.models) > 1:
+        if len(self._worker.host.models) > 1:
             settings = replace(settings, note=f" model={self._model.name}{settings.note}")
         generation = Generation(self._model.name, settings, choices)
         self._worker.submit(generation.jobs)

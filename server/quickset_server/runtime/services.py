@@ -4,22 +4,24 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
-from quickset_engine import RequestError
-from quickset_engine.errors import one_line
-from quickset_engine.models.encoders import Encoder
-from quickset_engine.models.locating import offline
+from quickset_engine.api import (
+    EncoderModel,
+    EncoderWork,
+    LanguageModel,
+    LoadError,
+    RequestError,
+    ServedModel,
+)
 
 from ..http.errors import ApiError
 from ..http.threads import off_loop
-from .encoding import EncoderModel, Result, Steps, Task
-from .language import LanguageModel
-from .registry import load_failure
+from .job import Batch
 from .service import Service
-from .sharing import Model
 from .worker import Worker
 
+Model = ServedModel[Any]
 Opened = TypeVar("Opened")
 USES = {"language": "writing text", "embedding": "embeddings", "rerank": "reranking"}
 
@@ -29,27 +31,26 @@ class EncoderService:
         self.name, self.checkpoint = model.name, model.checkpoint
         self._worker = worker
 
-    def start(self, work: Callable[[Encoder], Steps[Result]], tokens: int) -> Task[Result]:
-        self._worker.submit([task := Task(self.name, work, tokens)])
-        return task
+    def start(self, work: EncoderWork, tokens: int) -> Batch:
+        self._worker.submit([batch := Batch(self.name, work, tokens)])
+        return batch
 
 
 class Services:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._writers: dict[str, Service] = {}
-        if isinstance(default := worker.default, LanguageModel):
+        if isinstance(default := worker.host.default, LanguageModel):
             self._writers[default.name] = Service(worker, default)
         self._encoders: dict[str, EncoderService] = {}
         self._opening = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
     def find(self, name: str, kind: str = "language") -> Model:
         """A name that no model has means the first of the kind that is wanted."""
-        models = self._worker.models
-        if known := self._worker.names.get(name.strip().lower()):
-            return models[known]
-        for model in models.values():
-            if model.offer.kind == kind:
+        if known := self._worker.host.find(name):
+            return known
+        for model in self._worker.host.models.values():
+            if model.kind == kind:
                 return model
         problem = f"this server offers no model for {USES[kind]}; see --offer"
         raise ApiError(404, problem, param="model", code="model_not_found")
@@ -61,7 +62,7 @@ class Services:
 
     async def encoder(self, name: str, kind: Literal["embedding", "rerank"]) -> EncoderService:
         model = self.find(name, kind)
-        if not (isinstance(model, EncoderModel) and model.offer.kind == kind):
+        if not (isinstance(model, EncoderModel) and model.kind == kind):
             raise _wrong_kind(model, kind)
         return await self._once(model, self._encoders, partial(EncoderService, self._worker, model))
 
@@ -77,14 +78,11 @@ class Services:
 
 def _open(model: Model, read: Callable[[], Opened]) -> Opened:
     try:
-        with offline():
-            return read()
-    except Exception as error:
-        model.state = "failed"  # it has had no request, so the engine thread leaves it alone
-        model.metrics.count_load(None)
-        raise load_failure(f"{model.name} could not be loaded: {one_line(error)}") from error
+        return read()
+    except LoadError as error:  # it has had no request, so the engine thread leaves it alone
+        raise ApiError.of(model.failure(error)) from error
 
 
 def _wrong_kind(model: Model, wanted: str) -> RequestError:
-    problem = f"{model.name} is for {USES[model.offer.kind]}, not for {USES[wanted]}"
+    problem = f"{model.name} is for {USES[model.kind]}, not for {USES[wanted]}"
     return RequestError(f"{problem}; /v1/models gives the kind of each model", "model")

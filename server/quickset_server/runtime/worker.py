@@ -7,22 +7,16 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import closing, contextmanager, suppress
 from queue import Empty, SimpleQueue
+from typing import Any
 
-from quickset_engine import Engine
-from quickset_engine.backends import machine
+from quickset_engine.api import Host, ServedModel, Updates, find_models, machine
 
 from ..config import Config
 from ..http.errors import ApiError
 from ..metrics import Metrics
-from .encoding import EncoderModel
-from .language import DefaultModel, LanguageModel
-from .offers import Offer, as_encoder, distinct, find_offers, spellings
-from .registry import Registry
-from .resident import Unfinished, Work
-from .sharing import Model
+from .job import ClientJob, Unfinished
 
 log = logging.getLogger(__name__)
 
@@ -30,19 +24,20 @@ WATCH_EVERY_S = 0.1
 IDLE_S = 0.1  # without a request, before the disk cache is written
 SPARE_CONNECTIONS = 1 / 8  # of all, which no queue may take from /health
 
-Load = Callable[[], Engine] | None  # None loads `config.model`, whichever kind it is
+FindModels = Callable[[], Sequence[ServedModel[Any]]]
 
 
 class Worker:
-    """Loads the default model on a thread of its own, and returns once it is ready.
+    """Runs the engine's `Host` on a thread of its own, and returns once the default is loaded.
 
     A second thread watches it, so that no request waits on an engine that will never answer.
     """
 
-    def __init__(self, load: Load, config: Config) -> None:
-        self.unfinished = Unfinished()
+    def __init__(self, config: Config, find: FindModels | None = None) -> None:
+        """`find` lists the models to serve, in the place of those that the config names."""
+        self.unfinished = Unfinished(lambda job, update: self.metrics.observe(job, update))
         self._config = config
-        self._inbox: SimpleQueue[Sequence[Work] | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Sequence[ClientJob] | None] = SimpleQueue()
         self._places = min(
             config.engine.max_batch + config.max_queue,
             int(config.max_connections * (1 - SPARE_CONNECTIONS)),
@@ -53,22 +48,15 @@ class Worker:
         self._stopped = threading.Event()
         self._is_saving = False
 
-        offers, ready = find_offers(config), Future[None]()
-        self._thread = threading.Thread(target=self._run, args=(load, offers, ready), daemon=True)
+        named = config.model, config.engine, config.offer, config.models_dirs
+        find, ready = find or (lambda: find_models(*named)), Future[Host]()
+        self._thread = threading.Thread(target=self._run, args=(find, ready), daemon=True)
         self._thread.start()
         if ready.exception():
             self._thread.join()
-        ready.result()
-        self.info = self.default.info
-        if isinstance(self.default, LanguageModel):
-            self.tokenizer = self.default.checkpoint.tokenizer
-            self.vocabulary = self.default.checkpoint.vocabulary
+        self.host = ready.result()
+        self.metrics = Metrics(self.host, self.unfinished.count)
         threading.Thread(target=self._watch, daemon=True).start()
-
-    @property
-    def engine(self) -> Engine | None:
-        """The default model's, while it is loaded."""
-        return self.default.engine if isinstance(self.default, LanguageModel) else None
 
     @property
     def is_alive(self) -> bool:
@@ -106,7 +94,7 @@ class Worker:
         finally:
             self._preparing.discard(task)
 
-    def submit(self, jobs: Sequence[Work]) -> None:
+    def submit(self, jobs: Sequence[ClientJob]) -> None:
         """The jobs of one request take one place."""
         self._preparing.discard(asyncio.current_task())
         self.check_room()
@@ -125,78 +113,56 @@ class Worker:
         if self._is_saving:
             self._thread.join()
 
-    def _run(self, load: Load, offers: list[Offer], ready: Future[None]) -> None:
-        registry = None
+    def _run(self, find: FindModels, ready: Future[Host]) -> None:
         try:
-            registry = self._open(load, offers)
-            ready.set_result(None)
-            self._serve(registry)
-        except BaseException as error:
+            with closing(Host(find(), self._config.idle_unload_s)) as host:
+                ready.set_result(host)
+                self._serve(host)
+        except BaseException as error:  # the watchdog answers the clients
             if ready.done():
                 log.exception("The engine has stopped")
             else:
                 ready.set_exception(error)
         finally:
-            if registry:
-                registry.close()
             machine.release_thread()
 
-    def _open(self, load: Load, offers: list[Offer]) -> Registry:
-        self.default = default = self._load_default(load)
-        _, *others = kept = distinct(offers := [default.offer, *offers])
-        models: list[Model] = [default, *map(self._model_for, others)]
-        options = default.options if isinstance(default, LanguageModel) else self._config.engine
-        limit = options.memory or machine.safe_memory()
-        registry = Registry(models, limit, self._config.idle_unload_s)
-        self.models, self.names = registry.models, spellings(offers, kept)
-        self.metrics = Metrics({model.name: model.metrics for model in models}, limit, self._config)
-        return registry
-
-    def _load_default(self, load: Load) -> LanguageModel | EncoderModel:
-        name, options = self._config.model, self._config.engine
-        if load is None and (offer := as_encoder(name, options)):
-            model = EncoderModel(offer, options, self.unfinished)
-            model.plan()
-            model.load()
-            return model
-        return DefaultModel(load or partial(Engine, name, options), self.unfinished)
-
-    def _model_for(self, offer: Offer) -> Model:
-        kind = LanguageModel if offer.kind == "language" else EncoderModel
-        return kind(offer, self._config.engine, self.unfinished)
-
-    def _serve(self, registry: Registry) -> None:
-        while self._take_requests(registry):
-            registry.admit()  # a load is no stall, however long it takes
+    def _serve(self, host: Host) -> None:
+        while self._take_requests(host):
+            self._deliver(host.admit())  # a load is no stall, however long it takes
             self._stuck_at = time.monotonic() + self._config.stall_s
-            registry.step()
+            self._deliver(host.step())
             self._stuck_at = math.inf
         self._is_saving = True
-        registry.save()
+        host.save()
 
-    def _take_requests(self, registry: Registry) -> bool:
+    def _deliver(self, updates: Updates) -> None:
+        for job, update in updates:
+            self.unfinished.deliver(job, update)
+
+    def _take_requests(self, host: Host) -> bool:
         """Take in all that have come. If there is nothing to do, wait. False means stop."""
         with suppress(Empty):
-            while not (registry.has_work and self._inbox.empty()):
-                if (request := self._next_request(registry)) is None:
+            while not (host.has_work and self._inbox.empty()):
+                if (request := self._next_request(host)) is None:
                     return False
-                registry.add(request)
+                host.submit(request)
         return True
 
-    def _next_request(self, registry: Registry) -> Sequence[Work] | None:
+    def _next_request(self, host: Host) -> Sequence[ClientJob] | None:
         """Meanwhile write the disk cache, a file at a time. `Empty` means a model has expired."""
         with suppress(Empty):
             return self._inbox.get(timeout=IDLE_S)
-        while self._inbox.empty() and registry.write_cache():
+        while self._inbox.empty() and host.write_cache():
             pass
-        seconds = max(0, registry.next_expiry - time.monotonic())
+        seconds = max(0, host.next_expiry - time.monotonic())
         return self._inbox.get(timeout=min(seconds, threading.TIMEOUT_MAX / 2))
 
     def _watch(self) -> None:
         while not self._stopped.wait(WATCH_EVERY_S):
             overdue = time.monotonic() > min(self._stuck_at, self._drained_at)
-            if (overdue or not self._thread.is_alive()) and (works := list(self.unfinished.works)):
-                trouble = self.trouble or "the engine has stalled"
-                log.error("Ending %d request(s): %s", len(works), trouble)
-                for work in works:
-                    self.models[work.model].fail(work, ApiError(503, trouble))
+            if (overdue or not self._thread.is_alive()) and (jobs := list(self.unfinished.jobs)):
+                error = ApiError(503, self.trouble or "the engine has stalled")
+                log.error("Ending %d request(s): %s", len(jobs), error)
+                for job in jobs:
+                    self._deliver([job.end("abort" if job.abandoned else "error", error)])
+                    job.abandon()

@@ -16,6 +16,7 @@ import tiny
 from conversations import OPEN_REPLY, follow_up, message, turn
 from drafting import FIXTURES, guesses, write_target
 from quickset_engine import Engine, Options, Request
+from quickset_engine.backends import machine
 from quickset_engine.cache import disk
 from quickset_server.cli import app
 from servers import server_process, wait_until
@@ -117,7 +118,7 @@ def test_short_prefixes_and_the_library_write_nothing(start, own_home, checkpoin
 def test_what_is_evicted_from_memory_goes_to_disk_first(start):
     engine = start()
     first, _ = turn(engine, PROMPT)
-    engine.scheduler.parking.shrink(0)
+    engine.scheduler.prefix_cache.shrink(0)
     assert engine.stats().parked_caches == 0
     assert turn(engine, follow_up(first))[0].cached_tokens == len(first.tokens) - 1
 
@@ -168,11 +169,11 @@ def test_blocks_behind_a_lost_one_are_replaced(start, files):
     next(file for file in files() if b'"start":"0"' in file.read_bytes()).unlink()
     engine = start()
     store(engine)
-    tiers = engine.scheduler.parking.store.tiers
+    tiers = engine.scheduler.prefix_cache.store.tiers
     assert sum(map(len, tiers.children.values())) == len(tiers.entries) == 3
     for file in files():
         file.unlink()
-    engine.scheduler.parking.shrink(0)
+    engine.scheduler.prefix_cache.shrink(0)
     assert assert_as_cold(start, None, engine, PROMPT).cached_tokens == 0
 
 
@@ -288,3 +289,19 @@ def test_the_server_keeps_private_files_that_the_command_clears(own_home, checkp
     assert " 3 " in command()
     assert "Deleted" in command("clear")
     assert not files()
+
+
+def test_a_change_to_the_source_starts_afresh(start, tmp_path, monkeypatch):
+    """Within one version, and with the same weights, another kernel may give other bits."""
+    (source := tmp_path / "kernel.cpp").write_text("one")
+    monkeypatch.setattr(machine, "SOURCES", [*machine.SOURCES, tmp_path])
+    monkeypatch.setattr(machine, "build", machine.build.__wrapped__)
+    store(start())
+    assert turn(start(), PROMPT)[0].cached_tokens
+    source.write_text("other")
+    assert not turn(start(), PROMPT)[0].cached_tokens
+
+
+def test_the_source_is_all_that_computes_a_pass():
+    names = {path.name for folder in machine.SOURCES for path in folder.rglob("*")}
+    assert names >= {"mixers.py", "eagle.py", "tower_ops.py", "attention.cpp", "recur.metal"}

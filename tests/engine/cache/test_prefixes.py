@@ -13,7 +13,7 @@ from quickset_engine.cache.prefixes import PrefixStore
 def test_conversations_hold_their_opening_once(checkpoint, make_engine):
     engine, opening = make_engine(checkpoint(), rows=4), message(0, 1900)
     turn(engine, opening + message(1, 20) + OPEN_REPLY)
-    one = engine.scheduler.parking.store.nbytes
+    one = engine.scheduler.prefix_cache.store.nbytes
     gc.collect()
     mx.synchronize()
     before = mx.get_active_memory()
@@ -21,7 +21,7 @@ def test_conversations_hold_their_opening_once(checkpoint, make_engine):
         seq, _ = turn(engine, opening + message(seed, 8) + OPEN_REPLY, 4)
         assert seq.cached_tokens > len(opening)
     assert engine.stats().parked == 16
-    assert engine.scheduler.parking.store.nbytes < 1.4 * one
+    assert engine.scheduler.prefix_cache.store.nbytes < 1.4 * one
     mx.synchronize()
     assert mx.get_active_memory() - before < 0.5 * one
 
@@ -39,7 +39,7 @@ def test_a_long_conversation_keeps_few_snapshots(checkpoint, make_engine):
     seq, _ = turn(engine, message(0, 40) + message(1, 20) + OPEN_REPLY)
     for seed in range(12):
         seq, _ = turn(engine, follow_up(seq, seed))
-    assert sum(engine.scheduler.parking.store.tiers.snapshots.values()) <= 5
+    assert sum(engine.scheduler.prefix_cache.store.tiers.snapshots.values()) <= 5
     assert turn(engine, message(0, 40) + message(2, 20))[0].cached_tokens > 40
 
 
@@ -67,5 +67,5 @@ def test_every_stored_prefix_gives_back_its_own_slots():
         stored.append(tokens)
         if rng.random() < 0.1:
             store.shrink(store.nbytes // 2)
-    store.clear()
+    store.shrink(0)
     assert (store.nbytes, len(store), store.tiers.children, store.tiers.entries) == (0, 0, {}, {})

@@ -10,9 +10,10 @@ from test_families import stock_reply
 from test_tree_pass import Stock, assert_bit_identical, crooked_path, verify
 
 import tiny
-from helpers import floats, parked_and_resumed, random_tree, run
-from quickset_engine.models import Checkpoint, Segment, load_model, seam
-from quickset_engine.models.passes import attend
+from helpers import cached_and_resumed, floats, random_tree, run
+from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.models import Segment, load_model, seam
+from quickset_engine.models.attention import attend
 from quickset_engine.tree import Tree
 
 
@@ -39,7 +40,7 @@ def test_growing_trees_beside_a_neighbour_match_stock_decoding(checkpoint, backe
         neighbour.commit([0])
         cache.commit(path := crooked_path(rng, tree))
         stock.commit(path)
-        cache = parked_and_resumed(model, cache)
+        cache = cached_and_resumed(model, cache)
 
 
 @pytest.mark.cpu_kernels

@@ -13,9 +13,10 @@ from mlx_lm.models import granite
 from test_tree_pass import Stock, crooked_path, verify
 
 import tiny
-from helpers import floats, parked_and_resumed, random_tree, run
+from helpers import cached_and_resumed, floats, random_tree, run
 from quickset_engine import LoadError, Options, Request
-from quickset_engine.models import Checkpoint, Segment, load_model
+from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.models import Segment, load_model
 from quickset_engine.tree import Tree
 from quickset_server.config import Config
 from servers import HELLO, server_thread
@@ -56,7 +57,7 @@ def test_the_server_writes_what_stock_decoding_writes(checkpoint, home, family, 
     )
     with server_thread(config, scripted=False) as server:
         reply = server.chat(temperature=0, max_tokens=24, extra_body={"ignore_eos": True})
-        tokenizer = server.worker.tokenizer
+        tokenizer = server.model.checkpoint.tokenizer
     prompt = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)
     replies = stock_replies(model, prompt, 24, tie=0.01 if bits == 8 else 0)
     expected = [tokenizer.decode(tokens, skip_special_tokens=True) for tokens in replies]
@@ -92,7 +93,7 @@ def test_parking_with_a_pending_path(checkpoint, backend, family):
             cache.flush()
             cache.flush()  # folding twice would be wrong
         elif park == "copy":
-            original, cache = cache, parked_and_resumed(model, cache)
+            original, cache = cache, cached_and_resumed(model, cache)
             verify(model, original, random_tree(rng, 5))
             original.commit([0, 1])
 

@@ -11,8 +11,10 @@ from mlx_lm.models import qwen3_5
 
 import tiny
 from quickset_engine.backends import checks
-from quickset_engine.models import Checkpoint, Segment, load_model, seam
-from quickset_engine.models.passes import attend
+from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.models import Segment, load_model, seam
+from quickset_engine.models.attention import attend
+from quickset_engine.models.build import lazy_module
 from quickset_engine.tree import Tree
 
 ALL = {"matrix", "rope", "rms_norm", "swiglu", "scaled_dot_product_attention"}
@@ -25,15 +27,15 @@ DENSE |= {"helium": {"attention_bias": False, "mlp_bias": False}}
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_ops_that_are_swapped_in(checkpoint, best_backend, family):
-    swapped = seam.install_ops(Checkpoint(checkpoint(family)).lazy_model(), best_backend, attend)
+    swapped = seam.install_ops(lazy_module(Checkpoint(checkpoint(family))), best_backend, attend)
     unpacked = set() if best_backend.traits.packs_weights else {"matrix"}
     assert swapped == ALL - WITHOUT.get(family, set()) - unpacked
 
 
 def test_no_model_gets_the_ops_of_another(checkpoint, best_backend):
     folder = Checkpoint(checkpoint("qwen3_moe"))
-    seam.install_ops(folder.lazy_model(), best_backend, attend)
-    assert all(type(m) is seam.stock_class(m) for m in folder.lazy_model().modules())
+    seam.install_ops(lazy_module(folder), best_backend, attend)
+    assert all(type(m) is seam.stock_class(m) for m in lazy_module(folder).modules())
 
 
 @pytest.mark.cpu_kernels
@@ -85,7 +87,7 @@ def test_every_format_runs_on_the_kernels(checkpoint, best_backend, mode, group,
         settings = {"group_size": group, "bits": next(widths), "mode": mode}
         return hasattr(layer, "to_quantized") and settings
 
-    stock = Checkpoint(checkpoint("qwen3_moe")).lazy_model()
+    stock = lazy_module(Checkpoint(checkpoint("qwen3_moe")))
     nn.quantize(stock, class_predicate=packing)
     ours, tokens = copy.deepcopy(stock), mx.array([[5, 9, 200]])
     assert seam.unpacked_layers(ours)

@@ -11,7 +11,8 @@ from mlx_lm.utils import load_model as load_stock
 
 import tiny
 from helpers import SMALL, floats, random_tree
-from quickset_engine.models import Checkpoint, Segment, load_model
+from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.models import Segment, load_model
 from quickset_engine.tree import Tree
 
 

@@ -23,7 +23,7 @@ def finish(scripted, pieces, **fields):
     engine, script = scripted
     script.write(*pieces)
     seq, updates = engine.submit(Request([1, 2, 3], **fields)), []
-    with mock.patch.object(engine.scheduler.parking, "park"):  # which would take its cache
+    with mock.patch.object(engine.scheduler.prefix_cache, "insert"):  # which would take its cache
         while not seq.finish_reason:
             updates += [update for _, update in engine.step()]
     seq.flush()

@@ -10,13 +10,14 @@ from llguidance import LLParserLimits
 
 import tiny
 from helpers import Script, floats, random_tree, run, spell
-from quickset_engine import Request, RequestError, Sampling, grammar
+from quickset_engine import Request, RequestError, Sampling
 from quickset_engine.models import Segment
+from quickset_engine.sampling import grammar
+from quickset_engine.sampling.prediction import Prediction
 from quickset_engine.sampling.sampler import Sampler
 from quickset_engine.sampling.settings import recommended
 from quickset_engine.speculation.budget.calibration import Calibration
 from quickset_engine.speculation.builder import Draft, Guess
-from quickset_engine.speculation.prediction import Prediction
 from quickset_engine.tree import Tree
 
 EOS = "<|im_end|>"

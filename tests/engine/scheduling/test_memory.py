@@ -9,7 +9,7 @@ import pytest
 from helpers import run
 from quickset_engine import Engine, Options, Sampling
 from quickset_engine.backends import planned_traits
-from quickset_engine.loaded import LoadedModel
+from quickset_engine.loading.loaded import LoadedModel
 
 CONTEXT = 2048
 WIDE = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 8, "head_dim": 64}
@@ -41,9 +41,9 @@ def test_the_plan_covers_the_peak_closely(
     options = Options(home=home, context=CONTEXT, rows=64, max_batch=1, kv_bits=kv_bits)
     gc.collect()
     others = mx.get_active_memory()
-    engine = Engine(LoadedModel(folder, options, backend))
+    engine = Engine(LoadedModel.load(folder, options, backend))
     memory = engine.model.memory
-    memory.for_caches = memory.needed(CONTEXT)  # as if the limit held just this
+    engine.scheduler.limit = memory.needed(CONTEXT)  # as if the limit held just this
     mx.reset_peak_memory()
     sampling = Sampling(temperature=1, seed=1, presence_penalty=1)
     prompt = [5 + n % 7 for n in range(CONTEXT - 90)]
@@ -56,7 +56,7 @@ def test_the_plan_covers_the_peak_closely(
 def test_a_gpu_prefills_a_long_prompt_in_few_even_chunks(checkpoint, best_backend):
     backend = replace(best_backend, traits=planned_traits("metal"))
     folder = checkpoint(head_dim=64, max_position_embeddings=40_000)
-    memory = LoadedModel(folder, Options(drafter="none"), backend).memory
+    memory = LoadedModel.load(folder, Options(drafter="none"), backend).memory
     assert {memory.prefill_rows(past, 30_000 - past, False) for past in range(0, 30_000, 2000)} == {
         2000
     }

@@ -10,7 +10,7 @@ import pytest
 from conversations import END, OPEN_REPLY, drain, message, turn
 from helpers import run
 from quickset_engine import Engine, LoadError, Options, Request, RequestError, Sampling
-from quickset_engine.loaded import LoadedModel
+from quickset_engine.loading.loaded import LoadedModel
 from quickset_engine.scheduling.memory import LEAST_CHUNK
 from quickset_engine.speculation.builder import Guess
 
@@ -25,7 +25,7 @@ def cold(checkpoint, make_engine):
     def reply(family, request):
         if family not in engines:
             engines[family] = make_engine(checkpoint(family), drafter="none")
-        engines[family].scheduler.parking.shrink(0)
+        engines[family].scheduler.prefix_cache.shrink(0)
         return [token for update in engines[family].generate(request) for token in update.tokens]
 
     return reply
@@ -187,7 +187,7 @@ def test_random_interleavings(checkpoint, make_engine, cold, seed, family):
     drafter = checkpoint(family, noise=0.03)
     engine = squeezed(make_engine, checkpoint(family), 2040, drafter=drafter, rows=5, max_batch=3)
     scheduler, memory, seqs = engine.scheduler, engine.model.memory, []
-    room = memory.for_caches = 3 * memory.needed(500)
+    room = scheduler.limit = 3 * memory.needed(500)
     for _ in range(260):
         action = rng.choice(
             ["submit", "cancel", "evict", "squeeze", "step"], p=np.r_[4, 1, 1, 2, 22] / 30
@@ -202,13 +202,13 @@ def test_random_interleavings(checkpoint, make_engine, cold, seed, family):
         elif action == "cancel" and seqs:
             engine.cancel(rng.choice(seqs[-4:]))
         elif action == "evict":
-            scheduler.parking.shrink(scheduler.parking.nbytes // 3)
+            scheduler.prefix_cache.shrink(scheduler.prefix_cache.nbytes // 3)
         else:
-            memory.for_caches = 1 if action == "squeeze" else room
+            scheduler.limit = 1 if action == "squeeze" else room
             engine.step()
             assert engine.num_running <= 3
-            assert scheduler.parking.nbytes <= room
-    memory.for_caches = room
+            assert scheduler.prefix_cache.nbytes <= room
+    scheduler.limit = room
     drain(engine)
     for seq in seqs:
         expected = cold(family, seq.request)
@@ -223,7 +223,7 @@ def test_random_interleavings(checkpoint, make_engine, cold, seed, family):
 @pytest.mark.parametrize("family", KINDS)
 def test_a_chunk_rides_in_the_rounds_pass(checkpoint, home, best_backend, cold, family, records):
     backend = replace(best_backend, traits=replace(best_backend.traits, prefill_records=records))
-    engine = Engine(LoadedModel(checkpoint(family), Options(home=home, rows=4), backend))
+    engine = Engine(LoadedModel.load(checkpoint(family), Options(home=home, rows=4), backend))
     requests = [
         Request(message(n, n) + OPEN_REPLY, max_tokens=12, ignore_eos=True) for n in (9, 150)
     ]

@@ -20,8 +20,9 @@ from drafting import (
     write_target,
 )
 from quickset_engine import LoadError
-from quickset_engine.models import Checkpoint, catalog
-from quickset_engine.speculation.drafters.trained import load_trained
+from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.loading import catalog
+from quickset_engine.speculation.drafters import trained
 from quickset_engine.speculation.drafters.trained.config import BlockConfig, Reach
 from quickset_engine.speculation.drafters.trained.eagle import EagleConfig
 
@@ -74,7 +75,10 @@ def test_a_drafter_is_quantised_beside_a_quantised_target(load, target_of, name)
     target = Checkpoint(target_of(name))
     target.quantize(4)  # in name only: the weights that are loaded stay exact
     model = engine.model
-    rounded = load_trained(Checkpoint(str(FIXTURES / name)), target, model.target, model.backend, 4)
+    draft = Checkpoint(str(FIXTURES / name))
+    rounded = trained.load(
+        trained.kind_of(draft, target), draft, target, model.target, model.backend, 4
+    )
     shared = []
     for end in range(5, 64, 5):
         seq = start(engine, TEXT[:end])
@@ -120,9 +124,9 @@ def test_eagle_in_its_other_dialects(load, tmp_path, changes):
     assert_as_reference(*load("eagle3", write(tmp_path, config, tensors)), "eagle3")
 
 
-def test_eagle_taps_an_early_a_middle_and_a_late_layer():
+def test_eagle_reads_an_early_a_middle_and_a_late_layer():
     """The outputs of these are the inputs of layers 2, 18 and 33."""
-    assert EagleConfig.read(stored("eagle3")[0], target_layers=36).taps == (1, 17, 32)
+    assert EagleConfig.read(stored("eagle3")[0], target_layers=36).aux_layers == (1, 17, 32)
 
 
 def test_eagle_borrows_the_targets_embedding(load, tmp_path):
@@ -161,7 +165,11 @@ PROPOSING = {"speculators_config": {"proposal_methods": [{"speculative_tokens": 
         ({"markov_rank": 8, "shift_label": True, "sample_from_anchor": False}, "depths", 4),
         (PROPOSING, "depths", 5),
         ({"dflash_config": {"block_size": 3}}, "depths", 2),
-        ({"target_layer_ids": None, "eagle_aux_hidden_state_layer_ids": [0, 4]}, "taps", (-1, 3)),
+        (
+            {"target_layer_ids": None, "eagle_aux_hidden_state_layer_ids": [0, 4]},
+            "aux_layers",
+            (-1, 3),
+        ),
         (SLIDING, "layers", (Reach(9, True), Reach(None, False))),
         (SLIDING | SPECULATORS, "layers", (Reach(9, False), Reach(None, False))),
         (SLIDING | {"dflash_query_causal": True}, "layers", (Reach(9, True), Reach(None, True))),
@@ -197,7 +205,7 @@ def test_interleaved_rope_with_parameters_by_layer_type(load, tmp_path):
         ("dflash", {"hidden_size": 64}, {}, "its hidden_size is 64, but the model has 32"),
         ("dflash", {"vocab_size": 300}, {}, "its vocab_size is 300, but the model has 288"),
         ("dflash", {"num_target_layers": 9}, {}, "its num_target_layers is 9, but the model has 4"),
-        ("dflash", {"target_layer_ids": [0, 4]}, {}, "it taps layer 4, but the model has 0 to 3"),
+        ("dflash", {"target_layer_ids": [0, 4]}, {}, "it reads layer 4, but the model has 0 to 3"),
         ("dflash", {"target_layer_ids": [0]}, {}, r"fc.weight has the shape \(32, 64\), but"),
         ("dflash", {"projector_type": "domino"}, {}, "its projector_type is 'domino'"),
         ("dflash", {"architectures": ["Gemma4DSparkModel"]}, {}, "those of Gemma4DSparkModel"),

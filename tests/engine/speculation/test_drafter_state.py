@@ -34,13 +34,13 @@ def test_the_context_survives_chunks_and_skipped_rounds(load, name):
 @pytest.mark.parametrize("name", STATES)
 def test_a_resumed_sequence_guesses_as_a_cold_one(load, name):
     engine, drafter = load(name)
-    assert drafter.rewinds == (name == "dspark-deepspec")
+    assert drafter.is_trimmable == (name == "dspark-deepspec")
     opening = [*TEXT * 3, engine.tokenizer.eos_token_id]
     first = [*opening, *TEXT * 7]
     reply, *_ = run(engine, first, max_tokens=9, ignore_eos=True)
     for prompt, reused in (
         ([*opening, *TEXT[::-1]], len(opening)),  # it parts at a message's end
-        ([*first[:-170], 1, 2], len(first) - 170 if drafter.rewinds else len(opening)),
+        ([*first[:-170], 1, 2], len(first) - 170 if drafter.is_trimmable else len(opening)),
         ([*first, *reply[:-1], reply[-1] ^ 1], len(first) + 8),  # it goes on, with another token
     ):
         seq = start(engine, prompt)
@@ -74,8 +74,8 @@ def test_a_sequence_guesses_as_before_after_it_is_shared_or_preempted(load, name
     before = guesses(drafter, seq)[()]
     seq.slots(0, seq.num_computed), seq.snapshot()
     assert guesses(drafter, seq)[()] == pytest.approx(before, abs=1e-4)
-    engine.scheduler.parking.park(seq, 1 << 30, 0)
-    engine.scheduler.parking._latest = None  # so that it is put together from its blocks
+    engine.scheduler.prefix_cache.insert(seq, 1 << 30, 0)
+    engine.scheduler.prefix_cache._latest = None  # so that it is put together from its blocks
     engine.scheduler.restart(seq)
     engine.step()
     assert seq.num_computed == len(seq.tokens) - 1
@@ -97,7 +97,7 @@ def test_a_batch_guesses_as_its_members_do_alone(load, name):
 
 
 def test_memory_is_bounded_by_the_window(load):
-    engine, drafter = load("dflash2", rows=1)  # so it never drafts, and taps queue up
+    engine, drafter = load("dflash2", rows=1)  # so it never drafts, and hidden states queue up
     seq = start(engine, TEXT * 12)
     for _ in range(MAX_QUEUED + 20):
         engine.step()

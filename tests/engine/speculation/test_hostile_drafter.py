@@ -22,7 +22,7 @@ class State:
     """It reads hidden states, so that dropping it changes what a pass collects."""
 
     def __init__(self, drafter):
-        self.taps, self.queued, self._drafter = [drafter.breadth % 2], [], drafter
+        self.aux_layers, self.queued, self._drafter = [drafter.breadth % 2], [], drafter
 
     def slots(self, start, end):
         self._drafter.may_fail("slots")
@@ -42,7 +42,7 @@ class State:
 class Hostile:
     """It knows the right replies, so that its good guesses lead on to bad ones."""
 
-    is_free, rewinds = False, True
+    is_free, is_trimmable = False, True
 
     def __init__(self, name, breadth, rng, replies, failed):
         self.name, self.breadth = name, breadth

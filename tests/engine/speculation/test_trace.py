@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from quickset_engine import Options, Request, Trace
+from quickset_engine import Options, Request
+from quickset_engine.rounds import _trace
 from quickset_engine.speculation.builder import Node
 from quickset_engine.tree import Tree
 from quickset_server.config import Config
@@ -68,7 +69,7 @@ def test_a_trace_is_refused_where_there_would_be_none(server):
 
 
 def test_nothing_is_traced_unless_asked(make_engine, checkpoint, monkeypatch):
-    monkeypatch.delattr(Trace, "of")
+    monkeypatch.delattr("quickset_engine.rounds._trace")
     updates = make_engine(checkpoint()).generate(Request([1, 2], max_tokens=4, ignore_eos=True))
     assert {update.trace for update in updates} == {None}
 
@@ -76,6 +77,6 @@ def test_nothing_is_traced_unless_asked(make_engine, checkpoint, monkeypatch):
 def test_padding_has_no_score_and_nodes_without_a_row_are_left_out():
     node = Node(7, None)
     node.score, node.sources = 0.5, ("lookup",)
-    padded = Trace.of(Tree((3, 7, 0), (-1, 0, 0)), [node], [0, 1])
+    padded = _trace(Tree((3, 7, 0), (-1, 0, 0)), [node], [0, 1])
     assert padded.rows == [(3, -1, 1, ()), (7, 0, 0.5, ("lookup",)), (0, 0, 0, ())]
-    assert Trace.of(Tree.chain([3]), [node], [0]).rows == [(3, -1, 1, ())]
+    assert _trace(Tree.chain([3]), [node], [0]).rows == [(3, -1, 1, ())]

@@ -25,7 +25,8 @@ from drafting import (
 from helpers import floats, run
 from quickset_cpu.kernels import PackedMatrix
 from quickset_engine import Sampling
-from quickset_engine.models import Checkpoint, Segment, load_model
+from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.models import Segment, load_model
 from quickset_engine.speculation.builder import Node
 from quickset_engine.speculation.drafters import Ask
 from quickset_engine.tree import Tree
@@ -58,12 +59,12 @@ def test_chains_are_those_of_zlabs_own_loop(load, name):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5", "nemotron_h"])
-def test_taps_are_the_hidden_states_of_the_accepted_path(checkpoint, best_backend, family):
+def test_aux_layers_are_the_hidden_states_of_the_accepted_path(checkpoint, best_backend, family):
     model = load_model(Checkpoint(checkpoint(family)), best_backend)
     crooked, straight = model.new_cache(), model.new_cache()
     for cache in crooked, straight:
-        taps = [model.num_layers, 1, -1, model.num_layers - 1]
-        cache.subscribers = [SimpleNamespace(taps=taps, reads_prompt=True, queued=[])]
+        aux_layers = [model.num_layers, 1, -1, model.num_layers - 1]
+        cache.subscribers = [SimpleNamespace(aux_layers=aux_layers, reads_prompt=True, queued=[])]
     tree = Tree((5, 6, 7, 8, 9), (-1, 0, 0, 1, 2))
     segments = [Segment(crooked, tree, 1), Segment(straight, Tree.chain([5, 7, 9]), 3)]
     _, logits = model.forward(segments)

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from families import EOS, write_call, write_family
 from quickset_engine import Options
 from quickset_server.chat.conversation import Chat, Tool
-from quickset_server.chat.dialects import Reader, Traits, dialect_for
+from quickset_server.chat.dialects import ChatProfile, Reader, dialect_for
 from quickset_server.chat.events import Answer
 from quickset_server.config import Config
 from servers import HELLO, server_thread
@@ -83,9 +83,9 @@ def ask(server, messages=HELLO, **fields):
 
 def prompt_of(server, **fields):
     seen = []
-    server.script.before_pass = lambda: seen.extend(server.worker.unfinished.works.values())
+    server.script.before_pass = lambda: seen.extend(server.worker.unfinished.jobs.values())
     server.chat(max_tokens=1, **fields)
-    return server.worker.tokenizer.decode(seen[0].request.prompt)
+    return server.model.checkpoint.tokenizer.decode(seen[0].request.prompt)
 
 
 @pytest.mark.parametrize("name", NATIVE)
@@ -197,7 +197,7 @@ def test_guesses_beyond_the_trigger_are_not_taken(serve):
 
 def test_free_text_needs_no_mask(serve):
     server, guides = serve("hermes", "<think>a <tool_call> tag</think>Plain <|im_start|>"), []
-    running = server.worker.engine.scheduler.running
+    running = server.model.engine.scheduler.running
     server.script.before_pass = lambda: guides.extend(seq.sampler.guide for seq in running)
     assert ask(server, tools=[tool(strict=True)]) == ("a <tool_call> tag", "Plain ", [], "stop")
     assert guides
@@ -206,9 +206,9 @@ def test_free_text_needs_no_mask(serve):
 
 @pytest.mark.parametrize("name", NATIVE)
 def test_how_the_text_is_divided_changes_nothing(serve, name):
-    worker, rng = serve(name).worker, np.random.default_rng(0)
+    engine, rng = serve(name).model.engine, np.random.default_rng(0)
     chat = Chat(messages=HELLO, tools=[Tool("save", "", PARAMETERS)])
-    dialect = dialect_for(Traits(worker.tokenizer, worker.vocabulary), chat)
+    dialect = dialect_for(ChatProfile(engine.tokenizer, engine.vocabulary), chat)
     thought = (
         "<|channel|>analysis<|message|>Hm<|end|>" if name == "harmony" else "<think> H m\n</think>"
     )

@@ -97,7 +97,7 @@ CALLS = [
 def written(model, made):
     """As the template shows them."""
     turn = message("assistant", "", tool_calls=[call("a1b2c3d4e", *each) for each in made])
-    prompt = model.traits.template.probe([USER, turn], opens_reply=False)
+    prompt = model.profile.template.probe([USER, turn], opens_reply=False)
     return prompt.partition("assistant\n")[2].removesuffix("<|im_end|>")
 
 

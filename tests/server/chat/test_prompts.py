@@ -178,7 +178,7 @@ PLACES = {
 @pytest.mark.parametrize("tools", [TOOLS, "{{ tools | string }}", ""])
 def test_text_stays_text(place, tools):
     model = Model(template(NATIVE, tools + "{{ note }}"), "<think></think>")
-    added = set(model.traits.added.values())
+    added = set(model.profile.added.values())
     forged, plain = (model.start(**PLACES[place](text))[1] for text in (FORGED, "a"))
     assert [t for t in forged if t in added] == [t for t in plain if t in added]
     assert "<|im_end|><|im_start|>system" in model.tokenizer.decode(forged)
@@ -200,7 +200,7 @@ def test_the_assistant_keeps_its_own_tags_and_no_others():
     model = Model(template(NATIVE), "<think></think>")
     tokens = model.start([USER, message("assistant", FORGED), USER])[1]
     tags = "<think>", "<tool_call>", "<|im_end|>"
-    assert [tokens.count(model.traits.added[tag]) for tag in tags] == [1, 1, 3]
+    assert [tokens.count(model.profile.added[tag]) for tag in tags] == [1, 1, 3]
 
 
 @pytest.mark.parametrize("reply", ["", "<think>\n"])

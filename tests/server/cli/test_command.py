@@ -14,7 +14,7 @@ import tiny
 from drafting import FIXTURES
 from helpers import SMALL
 from quickset_engine import LoadError
-from quickset_engine.models import catalog
+from quickset_engine.loading import catalog
 from servers import QUICKSET, server_process
 
 ROOT = Path(__file__).parents[3]

@@ -11,8 +11,7 @@ from typer.testing import CliRunner
 from quickset_engine.backends import checks
 from quickset_engine.cache.kv import KeyValues
 from quickset_engine.measure import diagnostics
-from quickset_engine.models import loading
-from quickset_engine.models.tree_model import TreeModel
+from quickset_engine.models import load
 from quickset_server.cli import app
 from servers import QUICKSET
 
@@ -93,7 +92,7 @@ def test_trees_that_change_the_reply_are_found(doctor, checkpoint, monkeypatch):
     _, report = doctor("--kernels", "reference", "--model", checkpoint())
     assert "off plain decoding's" in failures(report)[0]
 
-    monkeypatch.setattr(loading, "_with_trees", lambda module, ops, _: TreeModel(module, ops))
+    monkeypatch.setattr(load, "checked", lambda model, _: model)
     code, report = doctor("--kernels", "reference", "--model", checkpoint())
     logits, *replies = failures(report)
     assert code == 1

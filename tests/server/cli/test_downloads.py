@@ -7,10 +7,11 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 from typer.testing import CliRunner
 
-from quickset_engine.models import catalog, library, locating
+from quickset_engine import Options
+from quickset_engine.checkpoints import library, locating
+from quickset_engine.host.finding import find_offered
+from quickset_engine.loading import catalog
 from quickset_server.cli import app
-from quickset_server.config import Config
-from quickset_server.runtime.offers import find_offers
 
 COMMIT = "0" * 40
 
@@ -49,7 +50,7 @@ def test_pull_fetches_a_model_and_its_drafter(store, monkeypatch):
     monkeypatch.setattr(catalog, "drafters_for", lambda _: ["maker/small"])
     result = run("pull", "maker/large")
     assert result.exit_code == 0, result.output
-    assert [o.name for o in find_offers(Config(model="", offer=["all"]))] == [
+    assert [o.name for o in find_offered(Options(), ["all"], [])] == [
         "maker/large",
         "maker/small",
     ]
@@ -58,7 +59,7 @@ def test_pull_fetches_a_model_and_its_drafter(store, monkeypatch):
 def test_only_whole_models_are_offered_and_listed(store):
     store("maker/whole")
     store("maker/begun", "config.json")
-    assert [o.name for o in find_offers(Config(model="", offer=["all"]))] == ["maker/whole"]
+    assert [o.name for o in find_offered(Options(), ["all"], [])] == ["maker/whole"]
     listing = run("models").stdout
     assert "maker/whole" in listing
     assert "maker/begun" not in listing

@@ -8,7 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 from quickset_engine import Engine, LoadError, Options
-from quickset_engine.models import catalog, locating
+from quickset_engine.checkpoints import locating
+from quickset_engine.loading import catalog
 from quickset_server.cli import app
 from quickset_server.config import Config
 from quickset_server.runtime.worker import Worker
@@ -71,7 +72,7 @@ def test_what_cannot_fit_is_refused_before_its_download(folders, home, monkeypat
     with pytest.raises(LoadError, match=r"the weights take 15\.\d GB"):
         Engine("some/model", Options(home=home, memory=10**10))
     with pytest.raises(LoadError, match="the weights take"):
-        Worker(None, Config(model="some/model", engine=Options(home=home, memory=10**10)))
+        Worker(Config(model="some/model", engine=Options(home=home, memory=10**10)))
     assert not fit(folders["large"], "10GB", "--drafter", "none")["fits"]
 
 

@@ -132,12 +132,12 @@ def test_a_conversation_in_a_terminal_keeps_its_history(server):
     server.worker.submit = lambda jobs: (prompts.append(jobs[0].request.prompt), submit(jobs))
     keyboard, terminal = pty.openpty()
     os.write(keyboard, b'one\n"""two\nlines"""\n' + b"x" * 600 + b"\n/clear\nthree\n/exit\n")
-    command = [*QUICKSET, "chat", Path(server.worker.info.name).name, *server.flags]
+    command = [*QUICKSET, "chat", Path(server.model.info.name).name, *server.flags]
     result = subprocess.run(command, stdin=terminal, capture_output=True, text=True, timeout=100)
     os.close(keyboard)
     os.close(terminal)
     assert (result.returncode, result.stdout.count("Hi\n")) == (0, 3)
     assert "context" in result.stderr
-    _, second, third = map(server.worker.tokenizer.decode, prompts)
+    _, second, third = map(server.model.checkpoint.tokenizer.decode, prompts)
     assert all(text in second for text in ("one", "Hi", "two\nlines"))
     assert "one" not in third

@@ -92,7 +92,7 @@ def test_stop_ends_the_request_and_keeps_what_has_come(page, server):
     expect(page.locator(".speed")).to_contain_text("4.00 tokens/round")
     page.get_by_role("button", name="Stop").click()
     expect(page.get_by_text("Stopped.")).to_be_visible()
-    wait_until(lambda: all(job.abandoned for job in server.worker.unfinished.works.values()))
+    wait_until(lambda: all(job.abandoned for job in server.worker.unfinished.jobs.values()))
     stopped.set()
     wait_until(lambda: server.metric("request_success_total", finished_reason="abort") == 1)
     expect(box(page)).to_be_focused()

@@ -22,7 +22,7 @@ def server(running, monkeypatch):
     submit, running.prompts = running.worker.submit, []
 
     def record(jobs):
-        running.prompts.append(running.worker.tokenizer.decode(jobs[0].request.prompt))
+        running.prompts.append(running.model.checkpoint.tokenizer.decode(jobs[0].request.prompt))
         submit(jobs)
 
     monkeypatch.setattr(running.worker, "submit", record)

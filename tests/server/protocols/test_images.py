@@ -13,9 +13,10 @@ from PIL import Image as Picture
 import seeing
 import tiny
 from quickset_engine import Image, Options
-from quickset_engine.models import Checkpoint
-from quickset_engine.models.vision import image_format
-from quickset_engine.outline import plan_memory
+from quickset_engine.backends import planned_traits
+from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.loading.plan import plan_load
+from quickset_engine.vision import image_format
 from quickset_server.chat import images
 from quickset_server.chat.conversation import Chat, message
 from quickset_server.chat.probes.template import Template
@@ -224,8 +225,13 @@ def test_another_model_makes_room_for_the_tower(tmp_path, home):
     (folder := tmp_path / "sees").mkdir()
     sees = seeing.write_model(folder, "qwen3_vl")
     options = Options(home=home, drafter="none", context=256, disk_cache=0)
-    tower = image_format(Checkpoint(sees)).needed([Image(PNG)])
-    limit = plan_memory(sees, options).peak(256) + tower + plan_memory(blind, options).weights // 2
+    family = image_format(Checkpoint(sees))
+    tower = family.tower_bytes(family.grids(Image(PNG).measure()), planned_traits())
+    limit = (
+        plan_load(sees, options).memory.peak(256)
+        + tower
+        + plan_load(blind, options).memory.weights // 2
+    )
     config = Config(model=blind, engine=replace(options, memory=limit * 32 // 31), offer=[sees])
     with server_thread(config, scripted=False) as client:
 

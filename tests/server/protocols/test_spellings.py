@@ -90,7 +90,7 @@ def test_fill_in_the_middle(server, monkeypatch):
     submit, prompts = server.worker.submit, []
 
     def record(jobs):
-        prompts.append(server.worker.tokenizer.decode(jobs[0].request.prompt))
+        prompts.append(server.model.checkpoint.tokenizer.decode(jobs[0].request.prompt))
         submit(jobs)
 
     monkeypatch.setattr(server.worker, "submit", record)

@@ -37,7 +37,7 @@ def test_choices_fill_the_batch(start, choices, together):
     with start(4) as server:
         running = []
         server.script.write("abc")
-        server.script.before_pass = lambda: running.append(server.worker.engine.num_running)
+        server.script.before_pass = lambda: running.append(server.model.engine.num_running)
         reply = server.chat(n=choices, max_tokens=9)
         assert [choice.message.content for choice in reply.choices] == ["abc" * 3] * choices
         assert max(running) == together

@@ -75,7 +75,7 @@ def test_a_disconnect_cancels_within_a_round(start, phase, stream):
             connections.append(connect(server, stream=stream))
             wait_until(lambda: server.metric("num_requests_waiting") == 1)
         connections.pop().close()
-        wait_until(lambda: any(job.abandoned for job in list(server.worker.unfinished.works)))
+        wait_until(lambda: any(job.abandoned for job in list(server.worker.unfinished.jobs)))
         gate.allow(2 if connections else 1)
         wait_until(lambda: ended(server, "abort") == 1)
         assert connections or gate.entered == 3
@@ -87,7 +87,7 @@ def test_a_disconnect_cancels_within_a_round(start, phase, stream):
 
 def test_a_slow_reader_stalls_nobody_and_is_dropped(start):
     with start(send_timeout_s=0.5) as server:
-        server.worker.engine.tokenizer._tokenizer.decode = lambda ids, **_: "y" * 20_000 * len(ids)
+        server.model.engine.tokenizer._tokenizer.decode = lambda ids, **_: "y" * 20_000 * len(ids)
         with connect(server, receive_buffer=4096, stream=True, max_tokens=2000):
             wait_until(lambda: server.metric("generation_tokens_total") > 0)
             assert server.chat(max_tokens=3).usage.completion_tokens == 3
@@ -111,7 +111,7 @@ def test_a_failure_ends_only_the_request_that_it_touched(start):
         gate = Gate(server)
         innocent = pool.submit(server.chat, max_tokens=300)
         wait_until(lambda: gate.entered)
-        target = server.worker.engine.model.target
+        target = server.model.engine.model.target
         forward = target.forward
 
         def out_of_memory(segments):

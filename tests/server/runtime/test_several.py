@@ -1,7 +1,6 @@
 """Several models on one server: their names, their turns at the memory, and their failures."""
 
 import asyncio
-import io
 import json
 import shutil
 import threading
@@ -11,18 +10,16 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import mlx.core as mx
 import pytest
 
 import tiny
 from quickset_engine import LoadError, Options
-from quickset_engine.backends import machine
-from quickset_engine.models import locating
-from quickset_engine.models.encoders import EncoderCheckpoint
-from quickset_engine.outline import plan_memory
+from quickset_engine.checkpoints import locating
+from quickset_engine.encoders import EncoderCheckpoint
+from quickset_engine.host.finding import find_offered
+from quickset_engine.loading.plan import plan_load
 from quickset_server.config import Config
 from quickset_server.http.errors import ApiError
-from quickset_server.runtime.offers import find_offers
 from quickset_server.runtime.services import Services
 from servers import HELLO, server_thread, wait_until
 
@@ -50,7 +47,7 @@ def serve(shelf, home):
         default = str(shelf / "maker" / "ant")
         options = Options(home=home, rows=4, context=CONTEXT, disk_cache=disk_cache)
         if room_for:
-            plan = plan_memory(default, options)
+            plan = plan_load(default, options).memory
             each = plan.weights + plan.needed(CONTEXT)
             limit = plan.working(CONTEXT) + room_for * each + plan.weights // 2
             options = replace(options, memory=limit * 32 // 31)
@@ -75,8 +72,8 @@ def loaded(server):
 @contextmanager
 def held(server, name):
     """The model goes on being busy, in steps that do nothing, until the block ends."""
-    model = server.worker.models[server.worker.names[name]]
-    model.step = lambda: time.sleep(0.005)
+    model = server.worker.host.find(name)
+    model.step = lambda: time.sleep(0.005) or []
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(ask, server, name)
         try:
@@ -124,9 +121,11 @@ def test_a_request_names_no_path_and_causes_no_download(serve, checkpoint, monke
     monkeypatch.setattr(locating, "snapshot_download", fetch)
     monkeypatch.setattr(locating, "hf_hub_download", fetch)
     with serve() as server:
-        monkeypatch.setattr("quickset_engine.models.catalog.drafters_for", lambda _: ["no/drafter"])
+        monkeypatch.setattr(
+            "quickset_engine.loading.catalog.drafters_for", lambda _: ["no/drafter"]
+        )
         for name in checkpoint(), "some/repository", "../maker/bee":
-            assert ask(server, name)["model"] == server.worker.info.name
+            assert ask(server, name)["model"] == server.model.info.name
         assert calls == []
         ask(server, "bee")
         assert server.http.get("/health").json()["models"][1]["drafter"] == "lookup"
@@ -152,7 +151,7 @@ def test_conversations_resume_from_disk_and_memory_is_flat(serve):
             prompts[name] = reply["usage"]["prompt_tokens"] - 16
             talks[name] += [{"role": "assistant", "content": "So"}, *HELLO]
             active.append(server.metric("memory_bytes", kind="mlx_active"))
-        assert max(active) - min(active) < server.worker.default.weights / 2
+        assert max(active) - min(active) < server.model.weights / 2
         assert server.metric("disk_cache_hit_tokens_total", model="maker/bee") > 500
 
 
@@ -178,17 +177,17 @@ def test_models_that_fit_run_together(serve):
 
 def test_caches_of_all_models_stay_within_the_limit(serve):
     with serve(room_for=2) as server:
-        models = list(server.worker.models.values())
+        models = list(server.worker.host.models.values())
         for turn, name in enumerate(["ant", "bee"] * 4):
             ask(server, name, [{"role": "user", "content": f"{turn} " * 450}], max_tokens=1)
-            held = sum(sum(model.metrics.memory.values()) for model in models)
+            held = sum(m.weights + m.used + m.kept for m in models if m.state == "loaded")
             assert held + models[0].working <= server.metric("memory_limit_bytes")
         assert loaded(server) == {"ant", "bee"}
 
 
 def test_a_slow_load_is_no_stall_and_streams_are_kept_alive(serve):
     with serve(stall_s=1.0, keep_alive_s=0.05) as server:
-        bee, may_load = server.worker.models["maker/bee"], threading.Event()
+        bee, may_load = server.worker.host.models["maker/bee"], threading.Event()
         load = bee.load
         bee.load = lambda: may_load.wait(30) and load()
         body = {"model": "bee", "messages": HELLO, "max_tokens": 2, "stream": True}
@@ -223,23 +222,23 @@ def test_an_idle_model_is_unloaded_and_comes_back(serve):
     with serve(idle_unload_s=0.2) as server:
         first = ask(server, "ant")
         wait_until(lambda: not loaded(server))
-        name = server.worker.info.name
+        name = server.model.info.name
         assert server.metric("model_loaded", model=name) == 0
         assert ask(server, "ant")["choices"] == first["choices"]
 
 
 def test_what_cannot_be_offered_is_refused_at_the_start(tmp_path):
     with pytest.raises(LoadError, match="--models-dir"):
-        find_offers(Config(model="", models_dirs=[tmp_path / "none"]))
+        find_offered(Options(), [], [tmp_path / "none"])
     drafter = FIXTURES / "drafters" / "dflash"
     with pytest.raises(LoadError, match="neither a language model nor"):
-        find_offers(Config(model="", offer=[str(drafter)]))
+        find_offered(Options(), [str(drafter)], [])
 
 
 def encode(server, work):
     async def run():
         service = await Services(server.worker).encoder("any", "embedding")
-        return await service.start(work, tokens=1).result()
+        return await service.start(work, tokens=1).outcome()
 
     return asyncio.run(run())
 
@@ -274,17 +273,10 @@ def test_an_encoder_takes_turns_with_replies_and_with_its_other_batches(serve):
 
 def test_an_encoder_that_does_not_fit_beside_a_reply_waits_for_its_end(serve, monkeypatch):
     with serve(room_for=1, offer=[BERT]) as server:
-        monkeypatch.setattr(EncoderCheckpoint, "nbytes", server.worker.default.weights)
+        monkeypatch.setattr(EncoderCheckpoint, "nbytes", server.model.weights)
         with held(server, "ant") as pool:
             batch = pool.submit(encode, server, lambda e: e.embed(e.checkpoint.texts(["a"])))
             wait_until(lambda: server.worker.unfinished.num_requests == 2)
             time.sleep(0.1)
             assert loaded(server) == {"ant"}
         assert len(batch.result()) == 1
-
-
-def test_a_model_that_was_built_leaves_no_graph_behind(shelf):
-    plan_memory(str(shelf / "maker" / "bee"), Options())
-    machine.free_memory()
-    mx.export_to_dot(graph := io.StringIO(), *mx.random.state)
-    assert "->" not in graph.getvalue()

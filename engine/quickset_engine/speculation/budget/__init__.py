@@ -3,5 +3,3 @@
 from .budget import Budget
 from .costs import Costs, measure_costs
 from .store import BudgetFile
-
-__all__ = ["Budget", "BudgetFile", "Costs", "measure_costs"]

@@ -1,17 +1,17 @@
 """Keeps a budget between runs, in one JSON file per set-up."""
 
-import hashlib
 import json
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import astuple
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from ...errors import one_line
+from ... import files
 from ...tree import MAX_ROWS
 from .budget import Budget
 from .calibration import Calibration, Curve
@@ -19,6 +19,8 @@ from .costs import Costs
 from .ledger import Ledger
 
 log = logging.getLogger(__name__)
+
+UNSTATED = {"caches": "16 bits"}  # what a file's set-up means if it leaves a fact out
 
 Weight = Annotated[float, Field(ge=-1e3, le=1e3)]
 Amount = Annotated[float, Field(ge=0, le=1e9)]
@@ -39,24 +41,26 @@ class SavedBudget(BaseModel):
 
 
 class BudgetFile:
-    """`setup` names all that the figures depend on: model, drafter, kernels, machine, version."""
+    """`setup` names all that the figures depend on: model, drafter, kernels and machine."""
 
     def __init__(self, folder: Path, setup: dict[str, str]) -> None:
         self._setup = setup
-        digest = hashlib.sha256(json.dumps(setup, sort_keys=True).encode()).hexdigest()
-        self.path = folder / f"{digest[:16]}.json"
+        self.path = files.path_for(folder, setup)
 
     def load(self, counts: Sequence[int]) -> Budget | None:
-        try:
-            saved = SavedBudget.model_validate_json(self.path.read_bytes())
-        except FileNotFoundError:
-            return None
-        except (OSError, ValidationError):
-            log.warning("Ignoring the budget file %s: damaged, or of another format", self.path)
-            return None
-        if saved.setup != self._setup:
-            log.warning("Ignoring the budget file %s: it belongs to another set-up", self.path)
-            return None
+        """Return the newest budget that was saved for this set-up, whatever its file is called."""
+        for path in sorted(self.path.parent.glob("*.json"), key=os.path.getmtime, reverse=True):
+            with suppress(OSError, ValidationError):
+                saved = SavedBudget.model_validate_json(path.read_bytes())
+                if (UNSTATED | saved.setup).items() >= self._setup.items():
+                    self.path = path
+                    return self._budget(saved, counts)
+        if self.path.exists():
+            log.warning("Ignoring the budget file %s: it is damaged or foreign", self.path)
+        return None
+
+    @staticmethod
+    def _budget(saved: SavedBudget, counts: Sequence[int]) -> Budget:
         budget = Budget(counts, Costs(dict(enumerate(saved.verify_ms, 1))))
         for mode, curves in saved.curves.items():
             budget.calibrations[mode] = Calibration({key: Curve(*c) for key, c in curves.items()})
@@ -78,10 +82,4 @@ class BudgetFile:
                 for name, ledger in budget.ledgers.items()
             },
         }
-        partial = self.path.with_suffix(f".{os.getpid()}.partial")
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_text(json.dumps(saved))
-            partial.replace(self.path)
-        except OSError as error:
-            log.warning("Cannot save the budget: %s", one_line(error))
+        files.save(self.path, json.dumps(saved))

@@ -26,7 +26,7 @@ class ModelDrafter:
     name = "model"
     breadth = 6
     is_free = False
-    rewinds = True
+    is_trimmable = True
 
     def __init__(
         self, model: Model, backend: Backend, vocab: int, context: int = 2 * WINDOW
@@ -69,13 +69,10 @@ class ModelDrafter:
             window: Window = seq.drafting[self.name]
             window.grow(node.path for node in nodes)
             segments.append(Segment(window.cache, self._known(window.tree), outputs=len(nodes)))
-        tables = []
-        for (seq, nodes), logits in zip(asks, self._model.forward(segments), strict=True):
-            # With the target's own noise, a draft model that agrees with it draws the same token.
-            positions = [len(seq.tokens) + node.depth for node in nodes]
-            paths = [node.path for node in nodes] if seq.sampler.needs_paths else ()
-            scores = seq.sampler.scores(self._backend, logits[:, : self._vocab], positions, paths)
-            tables.append(self._backend.top(scores, CANDIDATES))
+        tables = [
+            self._backend.top(ask.scores(self._backend, logits[:, : self._vocab]), CANDIDATES)
+            for ask, logits in zip(asks, self._model.forward(segments), strict=True)
+        ]
         mx.eval(tables)
         for ask, table in zip(asks, tables, strict=True):
             ids, qs = (cast(list[list[Any]], column.tolist()) for column in table)

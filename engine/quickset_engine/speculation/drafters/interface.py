@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import mlx.core as mx
+
+from ...backends import Backend
 from ...cache import Resumable
 from ...seq import Seq
 from ..builder import Node
@@ -13,6 +16,13 @@ class Ask(NamedTuple):
 
     seq: Seq
     nodes: list[Node]
+
+    def scores(self, backend: Backend, logits: mx.array) -> mx.array:
+        """Add the target's own noise, so that a drafter which agrees draws the same token."""
+        seq = self.seq
+        positions = [len(seq.tokens) + node.depth for node in self.nodes]
+        paths = [node.path for node in self.nodes] if seq.sampler.needs_paths else ()
+        return seq.sampler.scores(backend, logits, positions, paths)
 
 
 class Drafter(Protocol):
@@ -27,7 +37,7 @@ class Drafter(Protocol):
     # How many nodes a step may be asked about. With 0, one step at the root offers all depths.
     breadth: int
     is_free: bool  # too cheap to be worth a decision
-    rewinds: bool  # whether its states can go back to any length without snapshots
+    is_trimmable: bool  # whether its states can go back to any length without snapshots
 
     def new_state(self) -> Resumable: ...
 

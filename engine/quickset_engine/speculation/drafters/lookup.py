@@ -57,7 +57,7 @@ class LookupDrafter:
     name = "lookup"
     breadth = 0
     is_free = True
-    rewinds = True
+    is_trimmable = True
 
     def new_state(self) -> Index:
         return Index()

@@ -2,16 +2,14 @@
 
 from ..conversation import Chat
 from ..formats.reader import Reader
-from ..probes import Traits
+from ..probes import ChatProfile
 from .dialect import Dialect
 from .generic import Generic
 from .harmony import Harmony
 from .tagged import Tagged
 
-__all__ = ["Dialect", "Reader", "Traits", "dialect_for"]
 
-
-def dialect_for(model: Traits, chat: Chat) -> Dialect:
+def dialect_for(model: ChatProfile, chat: Chat) -> Dialect:
     if model.is_harmony:
         return Harmony(model, chat)
     return Tagged(model, chat) if model.format else Generic(model, chat)

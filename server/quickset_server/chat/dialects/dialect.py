@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from quickset_engine import Grammar, RequestError
+from quickset_engine.api import Grammar, RequestError
 
 from ..conversation import Chat, Json, Tool
 from ..formats.enforcement import Enforcer
 from ..formats.reader import Parse, Reader
 from ..formats.rules import TEXT, Rules
-from ..probes import Traits
+from ..probes import ChatProfile
 from .prompt import Prompt, Style, write_prompt
 from .trigger import Watch
 
@@ -28,7 +28,7 @@ class Dialect(ABC):
 
     stops: Sequence[str] = ()
 
-    def __init__(self, model: Traits, chat: Chat, style: Style, tags: str) -> None:
+    def __init__(self, model: ChatProfile, chat: Chat, style: Style, tags: str) -> None:
         self.model = model
         self.chat = chat
         self.markers = {text: i for text, i in model.tags.items() if text in tags}

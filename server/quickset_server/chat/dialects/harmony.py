@@ -14,7 +14,7 @@ from ..formats.format import JSON, Format
 from ..formats.reader import Parse, Reader
 from ..formats.rules import GAP, Rules, either
 from ..formats.values import Values
-from ..probes import Traits
+from ..probes import ChatProfile
 from ..probes.thoughts import Thinking
 from .dialect import Dialect, Thought
 from .prompt import Style
@@ -36,7 +36,7 @@ THINKING = Thinking(
 class Harmony(Dialect):
     stops = (CALL,)  # not every conversion lists it as an end of sequence
 
-    def __init__(self, model: Traits, chat: Chat) -> None:
+    def __init__(self, model: ChatProfile, chat: Chat) -> None:
         style = Style(
             # Its template takes text before a call for a thought.
             quirks=replace(model.quirks, preamble=False, parallel_calls=False),

@@ -4,14 +4,13 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from quickset_engine import RequestError
-from quickset_engine.errors import one_line
+from quickset_engine.api import RequestError, one_line
 
 from ..control import MARK
 from ..conversation import Chat, Json, Tool, call, message, system_texts
 from ..formats.format import Format, dumps
 from ..history import NO_NUDGE, Nudge, Quirks, fitted
-from ..probes import Traits
+from ..probes import ChatProfile
 from ..probes.template import USER
 from ..probes.thoughts import Thinking
 
@@ -40,7 +39,7 @@ class Prompt:
     begun: str = ""  # the answer so far, which the reply continues
 
 
-def write_prompt(model: Traits, chat: Chat, style: Style) -> Prompt:
+def write_prompt(model: ChatProfile, chat: Chat, style: Style) -> Prompt:
     marked, thinking = model.control.marked, style.thinking
     own = [tag for tag in model.tags if tag in style.own_tags]
     messages = [
@@ -91,7 +90,7 @@ def _continued(text: str, begun: str, thinking: Thinking) -> Prompt:
 
 
 def _render(
-    model: Traits,
+    model: ChatProfile,
     style: Style,
     messages: Sequence[Json],
     tools: Sequence[Tool],

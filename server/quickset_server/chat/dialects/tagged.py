@@ -10,7 +10,7 @@ from ..formats.reader import Parse, Reader
 from ..formats.rules import GAP, SPACE, TEXT, Rules, either
 from ..formats.values import Values
 from ..history import Nudge
-from ..probes import Traits
+from ..probes import ChatProfile
 from ..probes.known import HERMES
 from .dialect import Dialect, Thought
 from .prompt import Style
@@ -28,7 +28,7 @@ EXAMPLE = call("a1b2c3d4e", "the tool's name", {"a parameter": "its value"})
 
 
 class Tagged(Dialect):
-    def __init__(self, model: Traits, chat: Chat) -> None:
+    def __init__(self, model: ChatProfile, chat: Chat) -> None:
         self._form = form = model.format or HERMES
         self._thinking = thinking = model.thinking
         self._names = "|".join(re.escape(tool.name) for tool in chat.callable_tools)
@@ -37,7 +37,7 @@ class Tagged(Dialect):
         tags = f"{thinking.opener} {thinking.closer} {form.text if chat.tools else form.opener}"
         super().__init__(model, chat, self._style_for(model, chat, form), tags)
 
-    def _style_for(self, model: Traits, chat: Chat, form: Format) -> Style:
+    def _style_for(self, model: ChatProfile, chat: Chat, form: Format) -> Style:
         thinking = model.thinking
         own = [tag for tag in model.tags if tag in form.text and tag not in model.plain + form.stop]
         instructions = INSTRUCTIONS.replace("{example}", form.write([EXAMPLE]))

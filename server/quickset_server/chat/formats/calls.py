@@ -8,7 +8,7 @@ from contextlib import suppress
 import regex
 from pydantic_core import from_json
 
-from quickset_engine import RequestError
+from quickset_engine.api import RequestError
 
 from ..conversation import Json, Tool
 from .format import CDATA, ID, INDEX, OPTIONAL_ID, Format, atoms, dumps

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from quickset_engine import Grammar, RequestError, Vocabulary
+from quickset_engine.api import Grammar, RequestError, Vocabulary
 
 from ..conversation import Chat, Completion, Json, Tool
 from .rules import Rules

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import regex
 
-from quickset_engine.sampling.output import partial_match
+from quickset_engine.api import partial_match
 
 from ..events import Arguments, CallStart, Event, Reasoning, Text
 

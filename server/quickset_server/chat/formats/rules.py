@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from quickset_engine import RequestError
+from quickset_engine.api import RequestError
 
 from .format import ID, INDEX, OPTIONAL_ID, atoms, dumps
 from .schemas import check_size

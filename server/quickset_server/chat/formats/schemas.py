@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from quickset_engine import RequestError
+from quickset_engine.api import RequestError
 
 from ..conversation import Json
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from quickset_engine import RequestError
+from quickset_engine.api import RequestError
 
 from ..conversation import Json
 from .format import Pairs, dumps

@@ -1,5 +1,3 @@
 """A chat template is a program. These find out what it does by putting conversations through it."""
 
-from .traits import Traits
-
-__all__ = ["Traits"]
+from .profile import ChatProfile

@@ -8,7 +8,7 @@ from functools import partial
 from starlette.requests import Request
 from starlette.responses import Response
 
-from quickset_engine import Logprob, Vocabulary
+from quickset_engine.api import Logprob, Vocabulary
 
 from ...chat.conversation import Json
 from ...chat.events import (

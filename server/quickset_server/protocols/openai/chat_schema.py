@@ -4,8 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from quickset_engine import RequestError, Sampling
-from quickset_engine.logprobs import MAX_TOP
+from quickset_engine.api import MAX_TOP, RequestError, Sampling
 
 from ...chat.conversation import Chat, Json, Settings
 from ...http.bodies import Schema

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from quickset_engine import RequestError
+from quickset_engine.api import RequestError
 
 from ...chat.conversation import Json, Tool, decoded
 from ...http.bodies import Schema

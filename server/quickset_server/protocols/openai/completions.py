@@ -10,8 +10,7 @@ from pydantic import Field, PlainValidator
 from starlette.requests import Request
 from starlette.responses import Response
 
-from quickset_engine import Logprob, Sampling, Vocabulary
-from quickset_engine.logprobs import MAX_TOP
+from quickset_engine.api import MAX_TOP, Logprob, Sampling, Vocabulary
 
 from ...chat.conversation import Completion, Json, Prompt, Settings
 from ...chat.events import Echo, Finish, Progress, Text

@@ -8,8 +8,7 @@ from llguidance.gbnf_to_lark import ASTNode, GrammarParser, resolve
 from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_core import from_json, to_json
 
-from quickset_engine import RequestError
-from quickset_engine.errors import one_line
+from quickset_engine.api import RequestError, one_line
 
 from ...chat.conversation import Json
 from ...http.bodies import Schema

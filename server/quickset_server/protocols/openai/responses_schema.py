@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from quickset_engine import RequestError, Sampling
+from quickset_engine.api import RequestError, Sampling
 
 from ...chat.conversation import Chat, Json, Settings, message
 from ...http.bodies import Schema

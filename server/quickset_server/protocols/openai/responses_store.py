@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
-from quickset_engine import RequestError
+from quickset_engine.api import RequestError
 
 from ...chat.conversation import Json
 from ...http.errors import ApiError

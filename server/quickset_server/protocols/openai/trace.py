@@ -1,6 +1,6 @@
 """The `trace` field of a streamed choice. docs/chat.md describes it."""
 
-from quickset_engine import Vocabulary
+from quickset_engine.api import Vocabulary
 
 from ...chat.conversation import Json
 from ...chat.events import Round

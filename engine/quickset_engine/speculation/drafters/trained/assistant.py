@@ -12,15 +12,17 @@ import mlx.nn as nn
 from mlx_lm.models import gemma4_text
 from mlx_lm.models.switch_layers import SwitchLinear
 
-from ....backends import Backend
+from ....backends import AttentionMetadata, Backend, Layout
+from ....backends.ops.attention import as_last_row
 from ....cache.interface import Rebuilt
 from ....cache.kv import KeyValues
 from ....cache.tree_cache import TreeCache
+from ....checkpoints import Checkpoint
 from ....errors import LoadError
-from ....models import Checkpoint, Model, seam
-from ....models.passes import attend_history
+from ....models import Model, seam
 from ....models.tree_model import TreeModel
 from ....seq import Seq
+from ....tree import Tree
 from ...builder import Node
 from ..interface import Ask
 from . import weights
@@ -89,8 +91,8 @@ class Newest(Rebuilt):
 
     reads_prompt = False
 
-    def __init__(self, tap: int, hidden: mx.array) -> None:
-        self.taps = (tap,)
+    def __init__(self, layer: int, hidden: mx.array) -> None:
+        self.aux_layers = (layer,)
         self.queued: list[mx.array] = []
         self.hidden = hidden  # [1, width]
         self.outputs: dict[Node, mx.array] = {}  # of this round's rows
@@ -100,7 +102,7 @@ class AssistantDrafter:
     name = "assistant"
     breadth = 4
     is_free = False
-    rewinds = True
+    is_trimmable = True
 
     def __init__(
         self, config: Json, tensors: Tensors, target: TreeModel, backend: Backend, bits: int | None
@@ -157,9 +159,13 @@ class AssistantDrafter:
             state.outputs[node] = output
 
     def _attend(self, q: mx.array, sources: Sources, _: None, scale: float, **_kw: Any) -> mx.array:
-        outputs = []
+        """The rows have no keys of their own, and see what the history's last token saw."""
+        op, outputs = self._backend.attention, []
         for layer, rows in sources:
-            outputs.append(attend_history(self._backend, q[:, :, :rows], layer, scale))
+            last = AttentionMetadata(Layout(Tree.chain([0])), layer.past - 1, scale, layer.window)
+            outputs.append(
+                as_last_row(op, q[:, :, :rows], layer.buffers[0], layer.buffers[-1], last)
+            )
             q = q[:, :, rows:]
         return mx.concatenate(outputs, axis=2)
 

@@ -114,7 +114,7 @@ class Layer(nn.Module):
 class Backbone(nn.Module):
     def __init__(self, config: BlockConfig, has_sinks: bool) -> None:
         super().__init__()
-        self.fc = nn.Linear(len(config.taps) * config.width, config.width, bias=False)
+        self.fc = nn.Linear(len(config.aux_layers) * config.width, config.width, bias=False)
         self.hidden_norm = nn.RMSNorm(config.width, config.eps)
         self.layers = [Layer(config, index, has_sinks) for index in range(len(config.layers))]
         self.norm = nn.RMSNorm(config.width, config.eps)
@@ -127,8 +127,8 @@ class Backbone(nn.Module):
         hidden: mx.array = self.norm(x)
         return hidden
 
-    def contexts(self, taps: Sequence[mx.array]) -> list[mx.array]:
+    def contexts(self, aux_states: Sequence[mx.array]) -> list[mx.array]:
         """Each sequence's rows as every layer reads them, without the layer's own norm."""
-        rows = self.hidden_norm(self.fc(mx.concatenate(list(taps))))
-        ends = accumulate(map(len, taps))
-        return [rows[end - len(own) : end] for own, end in zip(taps, ends, strict=True)]
+        rows = self.hidden_norm(self.fc(mx.concatenate(list(aux_states))))
+        ends = accumulate(map(len, aux_states))
+        return [rows[end - len(own) : end] for own, end in zip(aux_states, ends, strict=True)]

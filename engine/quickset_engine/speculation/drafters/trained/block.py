@@ -14,8 +14,8 @@ from . import weights
 from .backbone import Backbone
 from .block_pass import BlockPass
 from .config import BlockConfig
-from .context import TappedContext, TappingDrafter
-from .heads import Block, Independent, Markov, Selector
+from .context import AuxContext, HiddenStateDrafter
+from .heads import BlockOutput, Independent, Markov, Selector
 from .lattice import Lattice
 from .lilicorr import Reranker
 from .weights import Tensors
@@ -56,7 +56,7 @@ def build(config: BlockConfig, published: Tensors) -> tuple[Backbone, Tensors]:
     return module, tensors
 
 
-class BlockDrafter(TappingDrafter):
+class BlockDrafter(HiddenStateDrafter):
     breadth = 0
 
     def __init__(
@@ -67,7 +67,7 @@ class BlockDrafter(TappingDrafter):
         backend: Backend,
         bits: int | None = None,
     ) -> None:
-        self.name, self.taps = config.kind, config.taps
+        self.name, self.aux_layers = config.kind, config.aux_layers
         self._config, self._target, self._backend = config, target, backend
         self._target_dtype = target.embed(mx.array([0])).dtype
         self._dtype = weights.dtype_beside(self._target_dtype)
@@ -81,7 +81,7 @@ class BlockDrafter(TappingDrafter):
         if "d2t" in self._module:
             self._tokens = weights.tokens_of(self._module.d2t, config.vocab)
         windows = [layer.window for layer in config.layers]
-        width = len(config.taps) * config.width
+        width = len(config.aux_layers) * config.width
         super().__init__(windows, width, self._dtype, needs_newest=config.kind == "lilicorr")
         mx.eval(
             self._lattices([self._specimen], [0], [None], config.depths)
@@ -96,7 +96,7 @@ class BlockDrafter(TappingDrafter):
         for (_, (root,)), lattice in zip(asks, lattices, strict=True):
             root.offer(self.name, lattice.offer())
 
-    def compute(self, context: TappedContext, tokens: Sequence[int], count: int) -> None:
+    def compute(self, context: AuxContext, tokens: Sequence[int], count: int) -> None:
         (rows,) = self._module.contexts([context.uncomputed[:count]])
         current = BlockPass([context.cache], [count], 0, self._backend)
         for layer in self._module.layers:
@@ -104,7 +104,7 @@ class BlockDrafter(TappingDrafter):
 
     def _lattices(
         self,
-        contexts: list[TappedContext],
+        contexts: list[AuxContext],
         anchors: list[int],
         samplers: Sequence[Sampler | None],
         depths: int,
@@ -129,7 +129,9 @@ class BlockDrafter(TappingDrafter):
         tools = self._backend, self._embed, self._tokens_of
         perturbs = map(self._perturb, samplers, contexts)
         return [
-            self._module.head(Block(blocks[i, :1], hidden[i], logits[i], rows[i], *tools, perturb))
+            self._module.head(
+                BlockOutput(blocks[i, :1], hidden[i], logits[i], rows[i], *tools, perturb)
+            )
             for i, perturb in enumerate(perturbs)
         ]
 
@@ -152,7 +154,7 @@ class BlockDrafter(TappingDrafter):
         return self._tokens[ids] if "d2t" in self._module else ids
 
     def _perturb(
-        self, sampler: Sampler | None, context: TappedContext
+        self, sampler: Sampler | None, context: AuxContext
     ) -> Callable[[mx.array, list[int]], mx.array] | None:
         """The noise goes by the target's ids, so it does not fit a reduced vocabulary."""
         if not sampler or sampler.is_greedy or "d2t" in self._module:

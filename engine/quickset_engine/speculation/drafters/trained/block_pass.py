@@ -6,7 +6,7 @@ from typing import cast
 
 import mlx.core as mx
 
-from ....backends import Backend, Layout, reference
+from ....backends import AttentionMetadata, Backend, Layout
 from ....cache.kv import KeyValues
 from ....cache.tree_cache import TreeCache
 from ....models.seam import Positions
@@ -54,32 +54,9 @@ class BlockPass:
         self, queries: mx.array, stores: list[KeyValues], is_causal: bool, sinks: mx.array | None
     ) -> mx.array:
         """`queries` is [1, heads, sequences * size, dim]."""
-        attention = self._causal if is_causal else self._two_way
+        layout, outputs = self._layout if is_causal else self._whole, []
         blocks = mx.split(queries, len(stores), axis=2)
-        outputs = [
-            attention(block, store, store.past + count, sinks)
-            for block, store, count in zip(blocks, stores, self._counts, strict=True)
-        ]
+        for q, kv, count in zip(blocks, stores, self._counts, strict=True):
+            meta = AttentionMetadata(layout, kv.past + count, q.shape[-1] ** -0.5, kv.window, sinks)
+            outputs.append(self._backend.attention(q, kv.buffers[0], kv.buffers[1], meta))
         return mx.concatenate(outputs, axis=2)
-
-    def _causal(self, q: mx.array, store: KeyValues, past: int, sinks: mx.array | None) -> mx.array:
-        scale = q.shape[-1] ** -0.5
-        return self._backend.attention(
-            q, *store.buffers, self._layout, past, scale, store.window, sinks
-        )
-
-    def _two_way(
-        self, q: mx.array, store: KeyValues, past: int, sinks: mx.array | None
-    ) -> mx.array:
-        """Each row sees the whole block, and the context that lies within its own window."""
-        scale, end = q.shape[-1] ** -0.5, past + self._size
-        rows_as_heads = self._backend.traits.rows_as_heads
-        if rows_as_heads and end <= (store.window or end):
-            # All rows see what the last one sees, so they can pose as more heads of that row.
-            sinks = None if sinks is None else mx.repeat(sinks, self._size)
-            heads, last = q.reshape(1, -1, 1, q.shape[-1]), Layout(Tree.chain([0]))
-            out = self._backend.attention(heads, *store.buffers, last, end - 1, scale, None, sinks)
-            return out.reshape(q.shape)
-        attention = reference.attention if rows_as_heads else self._backend.attention
-        keys, values = store.buffers
-        return attention(q, keys, values, self._whole, past, scale, store.window, sinks)

@@ -8,8 +8,8 @@ from typing import Any
 Json = Mapping[str, Any]
 
 KINDS = ("dflash", "dflash2", "dspark", "lilicorr")
-# Each key for the taps, and the number that it gives to the first layer's output.
-TAP_KEYS = {
+# Each key for the auxiliary layers, and the number that it gives to the first layer's output.
+AUX_KEYS = {
     "target_layer_ids": 0,
     "aux_hidden_state_layer_ids": 1,
     "eagle_aux_hidden_state_layer_ids": 1,
@@ -43,9 +43,9 @@ class Settings:
         return value
 
     @property
-    def taps(self) -> tuple[int, ...]:
-        key = next((key for key in TAP_KEYS if self.get(key)), None)
-        return tuple(layer - TAP_KEYS[key] for layer in self.values[key]) if key else ()
+    def aux_layers(self) -> tuple[int, ...]:
+        key = next((key for key in AUX_KEYS if self.get(key)), None)
+        return tuple(layer - AUX_KEYS[key] for layer in self.values[key]) if key else ()
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class BlockConfig:
 
     settings: Settings
     kind: str
-    taps: tuple[int, ...]  # as `TreeModel.tap` numbers them
+    aux_layers: tuple[int, ...]  # as `Subscriber` numbers them
     block_size: int
     depths: int  # how many of the block's last slots predict
     layers: tuple[Reach, ...]
@@ -85,7 +85,7 @@ class BlockConfig:
         return cls(
             settings,
             kind,
-            settings.taps,
+            settings.aux_layers,
             size,
             depths=size if _anchor_predicts(settings, kind) else size - 1,
             layers=_layers(settings, kind),

@@ -13,10 +13,10 @@ from ....tree import MAX_ROWS
 from ...builder import Node
 
 BACKLOG = MAX_ROWS  # uncomputed rows that a step takes in along the way: any one round's
-MAX_QUEUED = 128  # rounds' taps that may wait for a drafter which is being skipped
+MAX_QUEUED = 128  # rounds' hidden states that may wait for a drafter which is being skipped
 
 
-class TappedContext:
+class AuxContext:
     """A row for each token of the target's history: first those in `cache`, then `uncomputed`.
 
     A pass leaves its rows uncommitted, the uncomputed ones first and its guesses after them. The
@@ -26,17 +26,19 @@ class TappedContext:
 
     reads_prompt = True
 
-    def __init__(self, drafter: "TappingDrafter", cache: TreeCache, uncomputed: mx.array) -> None:
-        self.taps = drafter.taps
+    def __init__(
+        self, drafter: "HiddenStateDrafter", cache: TreeCache, uncomputed: mx.array
+    ) -> None:
+        self.aux_layers = drafter.aux_layers
         self.queued: list[mx.array] = []
         self.cache = cache
-        self.uncomputed = uncomputed  # [rows, taps * width]
+        self.uncomputed = uncomputed  # [rows, aux_layers * width]
         self.num_computed = 0  # of those, by a pass
         self.tokens: Sequence[int] = ()  # of the sequence, as of the last `catch_up`
         # For a drafter that grows a tree: each node's row in the cache, and its output.
         self.grown: dict[Node, tuple[int, mx.array]] = {}
         self._drafter = drafter
-        self._lag = 0 if drafter.rewinds else 1
+        self._lag = 0 if drafter.is_trimmable else 1
         self._has_slots = 0  # rows
 
     @property
@@ -85,24 +87,24 @@ class TappedContext:
         self.cache.reserve(tokens)
 
 
-def tapped_footprint(layers: Sequence[KeyValues], row_bytes: int, tokens: int, rows: int) -> int:
-    """Taps are held twice while they are joined."""
-    taps = 2 * (rows + MAX_QUEUED) * row_bytes
-    return taps + sum(layer.footprint(tokens, rows + BACKLOG) for layer in layers)
+def aux_footprint(layers: Sequence[KeyValues], row_bytes: int, tokens: int, rows: int) -> int:
+    """Auxiliary hidden states are held twice while they are joined."""
+    queued = 2 * (rows + MAX_QUEUED) * row_bytes
+    return queued + sum(layer.footprint(tokens, rows + BACKLOG) for layer in layers)
 
 
-class TappingDrafter(ABC):
-    """The half of `Drafter` that looks after a `TappedContext`."""
+class HiddenStateDrafter(ABC):
+    """The half of `Drafter` that looks after a `AuxContext`."""
 
     name: str
-    taps: Sequence[int]
+    aux_layers: Sequence[int]
     is_free = False
 
     def __init__(
         self, windows: Sequence[int | None], width: int, dtype: mx.Dtype, needs_newest: bool
     ) -> None:
-        """`windows` are those of its layers, and `width` is that of all its taps together."""
-        self.rewinds = not (needs_newest or any(windows))
+        """`windows` are those of its layers, and `width` is that of all the states it reads."""
+        self.is_trimmable = not (needs_newest or any(windows))
         self._windows = windows
         self._no_rows = mx.zeros((0, width), dtype)
         # Its arrays show their shapes.
@@ -112,19 +114,19 @@ class TappingDrafter(ABC):
         specimen.compute()
 
     @abstractmethod
-    def compute(self, context: TappedContext, tokens: Sequence[int], count: int) -> None:
+    def compute(self, context: AuxContext, tokens: Sequence[int], count: int) -> None:
         """Run the first `count` uncomputed rows into the cache, guessing nothing."""
 
-    def new_state(self) -> TappedContext:
+    def new_state(self) -> AuxContext:
         cache = TreeCache([KeyValues(window) for window in self._windows])
-        return TappedContext(self, cache, self._no_rows)
+        return AuxContext(self, cache, self._no_rows)
 
     def footprint(self, tokens: int, rows: int) -> int:
         layers = [layer for layer in self._specimen.cache.layers if isinstance(layer, KeyValues)]
-        return tapped_footprint(layers, self._specimen.uncomputed.nbytes, tokens, rows)
+        return aux_footprint(layers, self._specimen.uncomputed.nbytes, tokens, rows)
 
     def catch_up(self, seq: Seq) -> None:
-        context: TappedContext = seq.drafting[self.name]
+        context: AuxContext = seq.drafting[self.name]
         context.tokens = seq.tokens
         context.take()
         if len(context.uncomputed) > BACKLOG:

@@ -36,7 +36,7 @@ def is_eagle(config: Json) -> bool:
 class EagleConfig:
     settings: Settings
     family: str
-    taps: tuple[int, ...]  # as `Subscriber` numbers them
+    aux_layers: tuple[int, ...]  # as `Subscriber` numbers them
     windows: tuple[int | None, ...]
 
     @classmethod
@@ -48,12 +48,12 @@ class EagleConfig:
             raise ValueError(f"its layers are not Llama's or Qwen3's, but those of {family}")
         settings.values.setdefault("rope_theta", 10000.0)
         # Under eagle_config the same key counts the layers' outputs from 0.
-        taps = nested.get("eagle_aux_hidden_state_layer_ids") or settings.taps
+        aux_layers = nested.get("eagle_aux_hidden_state_layer_ids") or settings.aux_layers
         types = settings.get("layer_types") or [""] * settings.number("num_hidden_layers")
         return cls(
             settings,
             family,
-            tuple(taps or (1, target_layers // 2 - 1, target_layers - 4)),
+            tuple(aux_layers or (1, target_layers // 2 - 1, target_layers - 4)),
             tuple(settings.get("sliding_window") if "sliding" in name else None for name in types),
         )
 
@@ -79,11 +79,11 @@ class Eagle(nn.Module):
         for name in "q_proj", "k_proj", "v_proj":
             narrow = first.self_attn[name]
             first.self_attn[name] = nn.Linear(2 * width, len(narrow.weight), "bias" in narrow)
-        self.fc = nn.Linear(len(config.taps) * width, width, bias=False)
+        self.fc = nn.Linear(len(config.aux_layers) * width, width, bias=False)
         if settings.get("norm_before_fc"):
-            self.input_norm = norm(len(config.taps) * width)
+            self.input_norm = norm(len(config.aux_layers) * width)
         if settings.get("fc_norm"):
-            self.fc_norm = [norm(width) for _ in config.taps]
+            self.fc_norm = [norm(width) for _ in config.aux_layers]
         if "embed_tokens.weight" in published:
             self.embed_tokens = nn.Embedding(vocab, width)
         draft_vocab = settings.get("draft_vocab_size", default=vocab)
@@ -92,13 +92,13 @@ class Eagle(nn.Module):
         if "d2t" in published or draft_vocab != vocab:
             self.d2t = mx.zeros(draft_vocab, mx.int32)
 
-    def fold(self, taps: mx.array) -> mx.array:
+    def fold(self, aux_states: mx.array) -> mx.array:
         if "input_norm" in self:
-            taps = self.input_norm(taps)
+            aux_states = self.input_norm(aux_states)
         if "fc_norm" in self:
-            parts = zip(self.fc_norm, mx.split(taps, len(self.fc_norm), axis=-1), strict=True)
-            taps = mx.concatenate([norm(part) for norm, part in parts], axis=-1)
-        hidden: mx.array = self.fc(taps)
+            parts = zip(self.fc_norm, mx.split(aux_states, len(self.fc_norm), axis=-1), strict=True)
+            aux_states = mx.concatenate([norm(part) for norm, part in parts], axis=-1)
+        hidden: mx.array = self.fc(aux_states)
         return hidden
 
     def __call__(self, embeddings: mx.array, hidden: mx.array, current: Pass) -> mx.array:
@@ -135,7 +135,7 @@ class EagleDrafter(LevelDrafter):
         backend: Backend,
         bits: int | None = None,
     ) -> None:
-        self.taps = config.taps
+        self.aux_layers = config.aux_layers
         self._settings, self._target, self._backend = config.settings, target, backend
         self._target_dtype = target.embed(mx.array([0])).dtype
         self._dtype = weights.dtype_beside(self._target_dtype)
@@ -145,11 +145,11 @@ class EagleDrafter(LevelDrafter):
         self._tokens = None
         if "d2t" in self._module:
             self._tokens = weights.tokens_of(self._module.d2t, self._settings.number("vocab_size"))
-        width = len(self.taps) * self._settings.number("hidden_size")
+        width = len(self.aux_layers) * self._settings.number("hidden_size")
         super().__init__(config.windows, width, self._dtype, needs_newest=True)
 
-    def _fold(self, taps: mx.array) -> mx.array:
-        return self._module.fold(taps)
+    def _fold(self, aux_states: mx.array) -> mx.array:
+        return self._module.fold(aux_states)
 
     def _forward(self, hidden: mx.array, current: Pass) -> mx.array:
         embeddings = self._module.get("embed_tokens", self._target.embed)(current.tokens)

@@ -14,7 +14,7 @@ BEAM = 4  # paths that DSpark follows at each depth
 
 
 @dataclass(frozen=True)
-class Block:
+class BlockOutput:
     """What a head may use of one sequence's pass. Row 0 predicts the token after the anchor."""
 
     anchor: mx.array  # [1]
@@ -52,7 +52,7 @@ class Independent(nn.Module):
     def __init__(self, _config: BlockConfig) -> None:
         super().__init__()
 
-    def __call__(self, block: Block) -> Lattice:
+    def __call__(self, block: BlockOutput) -> Lattice:
         tokens, probs = block.top(block.logits, list(range(len(block.logits))), WIDTH)
         return Lattice(tokens[:, None], probs[:, None], mx.zeros_like(tokens[:, None]))
 
@@ -68,7 +68,7 @@ class Selector(nn.Module):
         self.predecessor_codebook = nn.Embedding(config.vocab, rank)
         self.successor_codebook = nn.Embedding(config.vocab, rank)
 
-    def __call__(self, block: Block) -> Lattice:
+    def __call__(self, block: BlockOutput) -> Lattice:
         tokens, _ = block.backend.top(block.logits, self.count)
         parents = mx.concatenate([mx.broadcast_to(block.anchor, (1, self.count)), tokens[:-1]])
         before = self.predecessor_codebook(parents) * self.hidden_projection(block.hidden)[:, None]
@@ -92,7 +92,7 @@ class Markov(nn.Module):
         if config.settings.get("markov_head_type", default="").lower() == "gated":
             self.gate_proj = nn.Linear(config.width + rank, rank)
 
-    def __call__(self, block: Block) -> Lattice:
+    def __call__(self, block: BlockOutput) -> Lattice:
         parents, scores = mx.repeat(block.anchor, BEAM), mx.array([1.0] + [0.0] * (BEAM - 1))
         # The best child of row 0 always gets row 0, so the published chain is among the paths.
         is_chain = mx.arange(BEAM * WIDTH) == 0

@@ -11,10 +11,10 @@ from ....models.passes import Pass
 from ....tree import Tree
 from ...builder import Node
 from ..interface import Ask
-from .context import TappedContext, TappingDrafter
+from .context import AuxContext, HiddenStateDrafter
 
 
-class LevelDrafter(TappingDrafter):
+class LevelDrafter(HiddenStateDrafter):
     """Row t of the context pairs the target's hidden state t with token t + 1.
 
     So the root's row is the last uncomputed one. A guess's row takes its parent's output instead.
@@ -31,12 +31,12 @@ class LevelDrafter(TappingDrafter):
     def _offer(self, asks: Sequence[Ask], outputs: mx.array) -> None:
         """Give each node its guesses, from its row of `outputs`."""
 
-    def _fold(self, taps: mx.array) -> mx.array:
+    def _fold(self, aux_states: mx.array) -> mx.array:
         """From the target's hidden states to hidden inputs."""
-        return taps
+        return aux_states
 
     def step(self, asks: Sequence[Ask]) -> None:
-        contexts: list[TappedContext] = [seq.drafting[self.name] for seq, _ in asks]
+        contexts: list[AuxContext] = [seq.drafting[self.name] for seq, _ in asks]
         # Another source's guesses come in runs. Their tokens are known, so no level needs a wait.
         while work := [w for w in map(self._next_level, asks, contexts) if w]:
             segments, inputs, levels = zip(*work, strict=True)
@@ -48,8 +48,8 @@ class LevelDrafter(TappingDrafter):
         self._offer(asks, mx.concatenate(outputs))
 
     def _next_level(
-        self, ask: Ask, context: TappedContext
-    ) -> tuple[Segment, mx.array, tuple[TappedContext, list[Node]]] | None:
+        self, ask: Ask, context: AuxContext
+    ) -> tuple[Segment, mx.array, tuple[AuxContext, list[Node]]] | None:
         """The nodes whose parents have run, with their segment and their hidden inputs."""
         grown = context.grown
         ready = [n for n in ask.nodes if n not in grown and (not n.parent or n.parent in grown)]
@@ -65,7 +65,7 @@ class LevelDrafter(TappingDrafter):
         inputs = [y for _, (_, y) in guesses[-len(ready) :]] or [self._fold(context.uncomputed)]
         return Segment(context.cache, tree, len(ready)), mx.concatenate(inputs), (context, ready)
 
-    def compute(self, context: TappedContext, tokens: Sequence[int], count: int) -> None:
+    def compute(self, context: AuxContext, tokens: Sequence[int], count: int) -> None:
         following = Tree.chain(tokens[context.cache.length + 1 :][:count])
         hidden = self._fold(context.uncomputed[:count])
         self._run([Segment(context.cache, following, outputs=0)], [hidden])

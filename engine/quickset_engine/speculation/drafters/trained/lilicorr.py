@@ -4,7 +4,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .config import BlockConfig
-from .heads import Block
+from .heads import BlockOutput
 from .lattice import Lattice
 
 FEATURES = 5
@@ -66,7 +66,7 @@ class Reranker(nn.Module):
         self.out_head, self.in_head = nn.Linear(width, factor), nn.Linear(width, factor)
         self.anchor_out_head = nn.Linear(width, factor)
 
-    def __call__(self, block: Block) -> Lattice:
+    def __call__(self, block: BlockOutput) -> Lattice:
         tokens, probs = block.backend.top(block.logits, self.count)
         x, bias = self._nodes(block, tokens, probs), self._bias(len(tokens))
         for layer in self.layers:
@@ -81,7 +81,7 @@ class Reranker(nn.Module):
         children = self._unit(self.in_head(factors))
         return block.lattice(tokens, self.logit_scale * (parents @ children.swapaxes(1, 2)))
 
-    def _nodes(self, block: Block, tokens: mx.array, probs: mx.array) -> mx.array:
+    def _nodes(self, block: BlockOutput, tokens: mx.array, probs: mx.array) -> mx.array:
         logs, ranks = mx.log(mx.maximum(probs, TINY)), mx.arange(self.count)
         columns = logs, probs, logs - logs[:, :1], ranks / max(1, self.count - 1), ranks == 0
         features = mx.stack(list(mx.broadcast_arrays(*columns)), -1).astype(block.hidden.dtype)

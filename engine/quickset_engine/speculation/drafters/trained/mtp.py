@@ -90,7 +90,7 @@ class MtpDrafter(LevelDrafter):
         backend: Backend,
         bits: int | None = None,
     ) -> None:
-        self.taps = (target.num_layers,)
+        self.aux_layers = (target.num_layers,)
         self._target, self._backend = target, backend
         self._module = Head(text_config)
         dtype = target.embed(mx.array([0])).dtype

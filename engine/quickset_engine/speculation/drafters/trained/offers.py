@@ -33,9 +33,7 @@ def offer_best(
                 continue
             spread = mx.full((len(nodes), seq.vocab), -mx.inf, own.dtype)
             own = mx.put_along_axis(spread, tokens[None], own, axis=1)  # noise and masks go by id
-        positions = [len(seq.tokens) + node.depth for node in nodes]
-        paths = [node.path for node in nodes] if seq.sampler.needs_paths else ()
-        tables.append(backend.top(seq.sampler.scores(backend, own, positions, paths), WIDTH))
+        tables.append(backend.top(Ask(seq, nodes).scores(backend, own), WIDTH))
     mx.eval(tables)
     for ask, table in zip(asks, tables, strict=True):
         for node, *row in zip(ask.nodes, *(cast(Any, t.tolist()) for t in table), strict=True):

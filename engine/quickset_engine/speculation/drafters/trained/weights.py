@@ -12,7 +12,7 @@ from mlx_lm.utils import infer_quant_config
 
 from ....backends import Backend
 from ....models import seam
-from ....models.passes import attend
+from ....models.attention import attend
 
 Tensors = dict[str, mx.array]
 

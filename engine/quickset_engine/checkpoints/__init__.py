@@ -1,0 +1,3 @@
+"""Finds, downloads and reads checkpoints. Nothing here builds a model or reads a weight."""
+
+from .checkpoint import Checkpoint

@@ -1,0 +1,8 @@
+"""Runs one model on several machines, as a pipeline of layers over `mx.distributed`."""
+
+from .following import follow
+from .leader import Leader
+from .link import PipelineError, is_launched, join
+from .plan import PipelineMemory, PipelinePlan
+from .served import ServedPipeline
+from .split_model import PipelineModel

@@ -1,0 +1,203 @@
+"""A served language model: its engine while it is loaded, and the jobs that it has admitted."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from ..checkpoints import Checkpoint
+from ..checkpoints.locating import offline
+from ..engine import Engine
+from ..errors import LoadError, RequestError
+from ..loading import catalog
+from ..loading.loaded import LoadedModel
+from ..loading.plan import LoadPlan, describe, plan_load
+from ..request import ModelInfo, Request, Stats
+from ..scheduling.memory import Memory
+from ..seq import Seq
+from ..vision import Family
+from .fair_queue import FairQueue
+from .served import Job, ServedModel, Updates
+
+log = logging.getLogger(__name__)
+
+SAVE_EVERY_S = 30
+STARTING_S = 0.2  # between two steps; a further choice compiles its grammar as it starts
+COUNTS = "preemptions", "disk_tokens", "disk_read", "disk_written", "disk_errors"  # in `Stats`
+
+
+class LanguageModel(ServedModel[Request]):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.engine: Engine | None = None
+        self.stats: Stats | None = None  # as of the last step, while it is loaded
+        self.disk_bytes = 0.0, 0  # when it last counted the disk cache of all models, and the count
+        self._next_save = 0.0
+        self.counts = self._earlier_counts = dict.fromkeys(COUNTS, 0)  # over all loads
+        self._plan: LoadPlan | None = None
+        self._queue = FairQueue(self.options.max_batch)
+        self._started: dict[Seq, Job[Request]] = {}
+        self._needs: dict[Job[Request], int] = {}  # of every job that is admitted
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        with offline():
+            return catalog.find(self.source)
+
+    @cached_property
+    def info(self) -> ModelInfo:  # type: ignore[override]
+        """What is known without the weights, until a load replaces it."""
+        return replace(describe(self.checkpoint, self.options), name=self.name)
+
+    @property
+    def sees(self) -> bool:
+        with suppress(LoadError):  # that shows when the model is loaded
+            return self.info.vision is not None
+        return False
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._needs)
+
+    @property
+    def num_running(self) -> int:
+        return engine.num_running if (engine := self.engine) else 0
+
+    def plan(self) -> None:
+        if not (self.engine or self._plan):
+            self._plan = plan_load(self.source, self.options)
+            self._follow(self._plan.memory)
+
+    def load(self) -> None:
+        self.engine = engine = Engine(self._load_weights())
+        self._plan, self.checkpoint = None, engine.model.checkpoint
+        self.info = replace(engine.info, name=self.name)
+        self.context, self.capacity = engine.info.context, engine.info.capacity
+        self._follow(engine.model.memory)
+        self._report()
+
+    def unload(self) -> None:
+        self.engine = self._plan = self.stats = None
+        self._earlier_counts = self.counts
+
+    def add(self, request: Sequence[Job[Request]]) -> None:
+        self._queue.add(request)
+        self._needs |= {job: self._need(job.request) for job in request}
+
+    def start(self) -> Updates:
+        """Hand the engine the jobs whose turn has come. Return those that end instead."""
+        assert self.engine
+        ended, until = Updates(), time.monotonic() + STARTING_S
+        for job in self._queue.release():
+            try:
+                if job.abandoned:
+                    ended.append(job.end("abort"))
+                else:
+                    self._started[self.engine.submit(job.request)] = job
+            except Exception as error:  # one request must not end the others
+                if not isinstance(error, RequestError):
+                    log.exception("A request could not be started")
+                ended.append(job.end("error", error))
+            if ended and ended[-1][0] is job:
+                self._finish(job)
+            if time.monotonic() > until:
+                break
+        return ended
+
+    def step(self) -> Updates:
+        engine, steps = self.engine, []
+        assert engine
+        for seq in [seq for seq, job in self._started.items() if job.abandoned]:
+            engine.cancel(seq)
+            steps.append((seq, seq.report([], [])))
+        steps += engine.step()
+        updates: Updates = [(self._started[seq], update) for seq, update in steps]
+        for seq, update in steps:
+            if update.finish_reason:
+                self._finish(self._started.pop(seq))
+        self._report()
+        if not self.is_busy and time.monotonic() > self._next_save:
+            engine.planner.save()
+            self._next_save = time.monotonic() + SAVE_EVERY_S
+        return updates
+
+    @property
+    def used(self) -> int:
+        """The bytes that its batch needs now."""
+        return self.engine.scheduler.used if self.engine else 0
+
+    @property
+    def wanted(self) -> int:
+        """The bytes that its batch needs for the next steps."""
+        return self.engine.scheduler.wanted if self.engine else 0
+
+    @property
+    def kept(self) -> int:
+        """The bytes that it only keeps for later."""
+        return self.engine.scheduler.kept if self.engine else 0
+
+    def reserved(self, request: Sequence[Job[Request]] = ()) -> int:
+        """Return the bytes with which its jobs, and these further ones, are sure to end.
+
+        The scheduler can preempt all sequences but one, so the largest job is what counts.
+        """
+        needs = [*self._needs.values(), *(self._need(job.request) for job in request)]
+        return max([self.used, *needs])
+
+    def allow(self, nbytes: int) -> None:
+        """Limit its batch and its cached prefixes together. The prefixes give way at once."""
+        if self.engine:
+            scheduler, kept = self.engine.scheduler, self.kept
+            scheduler.limit = nbytes
+            scheduler.shrink()
+            if self.kept != kept:
+                self._report()
+
+    def write_cache(self) -> bool:
+        """Write one file of the disk cache. Return False if none was due."""
+        if has_written := bool(self.engine and self.engine.write_cache()):
+            self._report()
+        return has_written
+
+    def save(self, is_unloading: bool = False) -> None:
+        """Write what should outlast the process, or else the weights."""
+        if self.engine:
+            if is_unloading:
+                self.engine.scheduler.prefix_cache.store.persist_short()
+            self.engine.save()
+            self._report()
+
+    def _load_weights(self) -> LoadedModel:
+        assert self._plan
+        return LoadedModel(self._plan)
+
+    def _follow(self, memory: Memory) -> None:
+        self.weights = memory.weights
+        self.working = memory.limit - memory.weights - memory.for_caches
+
+    def _need(self, request: Request) -> int:
+        """Return the most that one job can take: its longest reply, and the tower for images."""
+        if self.engine:
+            memory, traits = self.engine.model.memory, self.engine.model.backend.traits
+        else:
+            assert self._plan
+            memory, traits = self._plan.memory, self._plan.traits
+        longest = len(request.prompt) + (request.max_tokens or memory.capacity)
+        nbytes = memory.needed(min(longest, memory.capacity))
+        if request.images and isinstance(family := self.info.vision, Family):
+            grids = [grid for image in request.images for grid in family.grids(image.measure())]
+            nbytes += family.tower_bytes(grids, traits)
+        return nbytes
+
+    def _finish(self, job: Job[Request]) -> None:
+        self._queue.finish(job)
+        del self._needs[job]
+
+    def _report(self) -> None:
+        assert self.engine
+        self.stats = self.engine.stats()
+        self.disk_bytes = time.monotonic(), self.stats.disk_bytes
+        self.counts = {key: self._earlier_counts[key] + getattr(self.stats, key) for key in COUNTS}

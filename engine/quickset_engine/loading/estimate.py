@@ -1,0 +1,42 @@
+"""Estimates what a model takes, by building it whole and never evaluating it."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+
+from ..backends import Backend, Traits
+from ..checkpoints import Checkpoint
+from ..models import Model, seam
+from ..models.attention import attend
+from ..models.build import blank_module, lazy_module
+from ..models.load import MISFITS
+from ..models.stock_model import StockModel
+from ..models.tree_model import TreeModel
+
+
+@dataclass(frozen=True)
+class Estimate:
+    weights: int  # bytes, without a vision tower or anything else that mlx-lm leaves on disk
+    dtype: mx.Dtype  # of the activations
+    model: Model  # for its footprint; it must never be evaluated
+
+
+def estimate(checkpoint: Checkpoint, traits: Traits, kv_bits: int | None = None) -> Estimate:
+    """Go by the headers of the weights if they are here, and else by the config."""
+    build = lazy_module if checkpoint.is_whole else blank_module
+    with checkpoint.reading("weights" if checkpoint.is_whole else "config.json"):
+        module = build(checkpoint)
+        tables = [m for m in module.modules() if isinstance(m, seam.EMBEDDINGS)]
+        dtype = tables[0](mx.array([0])).dtype if tables else mx.bfloat16
+        weights = seam.weight_bytes(module)
+        lazy = replace(traits, packs_weights=False, fused_layers=False, eval_after=())
+        backend = Backend(traits=replace(lazy, half_experts=True))
+        with suppress(*MISFITS):
+            seam.install_ops(module, backend, attend, reads_weights=False)
+            model = TreeModel(module, backend)
+            if kv_bits:
+                model.quantize_caches()
+            model.footprint(1, 1)
+            return Estimate(weights, dtype, model)
+        return Estimate(weights, dtype, StockModel(build(checkpoint), "it takes no trees"))

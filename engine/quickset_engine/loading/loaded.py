@@ -1,0 +1,139 @@
+"""A model in memory, with its tokenizer and its drafters."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import mlx.core as mx
+
+from ..backends import Backend, load_backend, machine
+from ..cache.disk import Disk, root_under
+from ..cache.prefixes import PrefixStore
+from ..cache.setup import files_stamp, setup_key
+from ..errors import LoadError
+from ..models import Model, Segment, load_model
+from ..models.seam import bytes_saved, unpacked_layers
+from ..models.tree_model import TreeModel
+from ..options import Options
+from ..request import ms_since
+from ..scheduling.memory import Footprint, Memory, size_text
+from ..speculation.budget import Budget, BudgetFile, Costs, measure_costs
+from ..speculation.drafters import Drafter
+from ..speculation.planner import Planner
+from ..tree import MAX_ROWS, Tree
+from ..vision import Family, VisionTower
+from .drafters import DrafterPlan, load_drafters
+from .plan import LoadPlan, describe, plan_load
+
+log = logging.getLogger(__name__)
+
+
+class LoadedModel:
+    """A model that holds no sequence, so that engines can share its weights."""
+
+    def __init__(self, plan: LoadPlan, backend: Backend | None = None) -> None:
+        """Carry out a plan."""
+        self.options, self.checkpoint = options, checkpoint = plan.options, plan.checkpoint
+        self.backend = backend = backend or load_backend(options.kernels, options.home)
+        self._stamp = files_stamp(checkpoint.folder)  # before any weight is read
+        self.tokenizer, self.vocabulary = checkpoint.tokenizer, checkpoint.vocabulary
+        machine.limit_memory(plan.memory.limit, plan.memory.buffer_cache, options.wire)
+
+        self.target = target = self._load_target()
+        if reason := target.no_trees:
+            log.warning("Serving %s by plain decoding, because %s", checkpoint.name, reason)
+            plan = replace(plan, drafter=DrafterPlan())
+        plan, self.drafters = plan.settle(lambda d: load_drafters(d, checkpoint, target, backend))
+        self._drafter = plan.drafter
+        if options.kv_bits:
+            if not isinstance(target, TreeModel):
+                raise LoadError(f"--kv-bits cannot go with {checkpoint.name}, because {reason}")
+            target.quantize_caches()
+            self.time_pass(2)  # so that the kernels meet such slots before any request does
+        backend.autotuner.close()
+
+        holders: list[Model | Drafter] = [target, *self.drafters]
+        # The weights go by their headers, since MLX's count also moves as other models are freed.
+        weights = plan.memory.weights - bytes_saved(target.module)
+        self.memory = memory = self._memory(plan, weights, [h.footprint for h in holders])
+        memory.require_room()
+        if memory.capacity < memory.context:
+            limit = size_text(memory.limit)
+            log.warning("%s of memory holds %d tokens of context", limit, memory.capacity)
+        slow = unpacked_layers(target.module) if backend.traits.packs_weights else {}
+        for kind, paths in slow.items():
+            log.warning("%s layers have no kernel, so they run on MLX's slow ops: %s", kind, paths)
+        info = describe(checkpoint, options)
+        family = info.vision if type(target) is TreeModel else None
+        self.tower = VisionTower(family, backend) if isinstance(family, Family) else None
+        self.info = replace(
+            info,
+            drafter=plan.drafter.name,
+            capacity=memory.capacity,
+            kernels=backend.name,
+            fallbacks=backend.fallbacks,
+            vision=family,
+            slow_layers=slow,
+        )
+        self.row_counts = range(1, MAX_ROWS + 1)
+        self.special = {i for i, t in self.tokenizer.added_tokens_decoder.items() if t.special}
+        # State that cannot be trimmed needs snapshots, which are taken where messages end.
+        self._is_trimmable = all(holder.is_trimmable for holder in holders)
+        ends: set[int] = self.special | self.tokenizer.eos_token_ids
+        self.boundaries = set() if self._is_trimmable else ends
+
+    @staticmethod
+    def load(name: str, options: Options, backend: Backend | None = None) -> "LoadedModel":
+        return LoadedModel(plan_load(name, options, backend.traits if backend else None), backend)
+
+    def new_planner(self) -> Planner:
+        """Make the planner that the options ask for, with the budget that the last run saved."""
+        drafters, chain = list(self.drafters), self.options.chain
+        if rows := self.options.rows if drafters else 1:
+            calibration_only = Budget(self.row_counts, Costs({1: 1.0}))
+            return Planner(drafters, calibration_only, rows, chain)
+        file = BudgetFile(self.options.home / "budgets", self._budget_setup())
+        if not (budget := file.load(self.row_counts)):
+            log.info("Measuring what each size of tree costs on this machine")
+            budget = Budget(self.row_counts, self.measure_costs())
+        return Planner(drafters, budget, None, chain, file)
+
+    def new_store(self) -> PrefixStore:
+        options, disk = self.options, None
+        if options.disk_cache:
+            info, draft = self.info, self._drafter.checkpoint
+            drafter = draft and (files_stamp(draft.folder), self._drafter.kind, self._drafter.bits)
+            facts = self._stamp, self.checkpoint.bits, options.kv_bits, self.target.no_trees
+            code = info.kernels, sorted(info.fallbacks), machine.build()
+            key = setup_key([*facts, drafter, *code])
+            disk = Disk(root_under(options.home), key, info.name, options.disk_cache)
+        return PrefixStore(not self._is_trimmable, disk)
+
+    def measure_costs(self) -> Costs:
+        return Costs(measure_costs(self.time_pass, self.backend.traits.timed_rows))
+
+    def time_pass(self, rows: int) -> float:
+        """Return the ms that the target takes for a tree of so many rows, with no history."""
+        tree, start = Tree.branching(rows), time.perf_counter()
+        (logits,) = self.target.forward([Segment(self.target.new_cache(), tree, rows)])
+        mx.eval(self.backend.top(logits, 1)[0])
+        return ms_since(start)
+
+    def _load_target(self) -> Model:
+        return load_model(self.checkpoint, self.backend)
+
+    def _memory(self, plan: LoadPlan, weights: int, footprints: Sequence[Footprint]) -> Memory:
+        """Plan the memory again, from what was loaded and for the kernels that passed."""
+        return replace(plan, traits=self.backend.traits).memory_with(weights, footprints)
+
+    def _budget_setup(self) -> dict[str, str]:
+        checkpoint = self.checkpoint
+        return {
+            "model": str(checkpoint.folder.resolve()),
+            "weights": f"{checkpoint.weight_bytes} bytes, {checkpoint.bits} bits",
+            "caches": f"{self.options.kv_bits or 16} bits",
+            "drafter": self.info.drafter + (" as a chain" if self.options.chain else ""),
+            "kernels": " without ".join([self.info.kernels, *self.info.fallbacks]),
+            "machine": machine.describe(),
+        }

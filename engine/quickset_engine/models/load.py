@@ -1,0 +1,74 @@
+"""Loads a model's weights into the fastest form that is right for it."""
+
+import gc
+from collections.abc import Callable
+from contextlib import suppress
+
+import mlx.core as mx
+
+from .. import progress
+from ..backends import Backend
+from ..checkpoints import Checkpoint
+from ..errors import one_line
+from ..tree import Tree
+from . import audit, seam
+from .attention import attend
+from .build import lazy_module
+from .interface import Model, Segment
+from .stock_model import StockModel
+from .tree_model import TreeModel
+
+# What a family's code raises when it meets arguments or ops that it cannot use. A fault of the
+# machine, such as a lack of memory, is none of these, and a slower form would only hide it.
+MISFITS = NotImplementedError, AssertionError, AttributeError, LookupError, TypeError, ValueError
+
+
+def load_model(
+    checkpoint: Checkpoint,
+    backend: Backend,
+    build: Callable[[Checkpoint], seam.Module] = lazy_module,
+) -> Model:
+    """Load it to take trees if it can, else to decode plainly on our ops, else on MLX's."""
+    with checkpoint.reading("weights"), progress.loading(checkpoint.name, checkpoint.weight_bytes):
+        module = build(checkpoint)
+        seam.install_ops(module, backend, attend)
+        try:
+            return checked(TreeModel(module, backend), checkpoint)
+        except MISFITS as error:
+            reason = one_line(error)
+        with suppress(*MISFITS):
+            return _plain(module, reason)
+        del module  # so that the weights are not in memory twice
+        gc.collect()
+        return _plain(build(checkpoint), reason)
+
+
+def checked(model: TreeModel, checkpoint: Checkpoint) -> TreeModel:
+    """Return the model, or raise `NotImplementedError` unless its trees match stock decoding."""
+    try:
+        dtype = _try_out(model, audit.TREE, audit.TREE)
+    except NotImplementedError:
+        raise
+    except MISFITS as error:
+        raise NotImplementedError(f"its layers cannot take a tree ({one_line(error)})") from error
+    # Every family is audited, since the mixers repeat arithmetic that mlx-lm may change.
+    plain = StockModel(model.module, "")
+    audit.require_agreement(model, plain, audit.tolerance(dtype, checkpoint.bits))
+    return model
+
+
+def _plain(module: seam.Module, no_trees: str) -> StockModel:
+    model = StockModel(module, no_trees)
+    _try_out(model, Tree.chain(audit.PROMPT), Tree.chain([0]))
+    return model
+
+
+def _try_out(model: Model, *trees: Tree) -> mx.Dtype:
+    """Run a few passes, so that each kernel meets this model's shapes before a request does."""
+    cache = model.new_cache()
+    for tree in trees:
+        (logits,) = model.forward([Segment(cache, tree, len(tree))])
+        mx.eval(logits)
+        cache.commit(range(len(tree)) if tree.is_chain else [0])
+    cache.flush()
+    return logits.dtype

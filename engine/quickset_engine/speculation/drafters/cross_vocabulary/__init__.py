@@ -1,0 +1,1 @@
+"""Drafts with a model whose vocabulary is not the target's."""

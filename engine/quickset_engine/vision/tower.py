@@ -1,0 +1,71 @@
+"""A model's vision tower, which is loaded for the first image and may be dropped again."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from ..backends import Backend
+from ..images import Image, Tile
+from ..models import seam
+from .family import PROMPTS, RECENT_BYTES, Family
+from .tower_ops import load_tower
+
+log = logging.getLogger(__name__)
+
+
+class VisionTower:
+    def __init__(self, family: Family, backend: Backend) -> None:
+        self.family = family
+        self.encoded = 0  # tiles, since the start
+        self._backend = backend
+        self._tower: tuple[seam.Module, mx.Dtype] | None = None
+        self._prepared: OrderedDict[bytes, list[Any]] = OrderedDict()
+        self._recent: OrderedDict[tuple[bytes, int], list[mx.array]] = OrderedDict()
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the tower holds now."""
+        return self.family.weight_bytes + self._recent_bytes if self._tower else 0
+
+    def needed(self, tiles: Sequence[Tile]) -> int:
+        """Return the most bytes that it takes while it encodes these tiles, one at a time."""
+        return self.family.tower_bytes([tile.grid for tile in tiles], self._backend.traits)
+
+    def rows(self, tile: Tile) -> list[mx.array]:
+        key = tile.image.digest, tile.index
+        self._recent[key] = rows = self._recent.pop(key, None) or self._encode(tile)
+        while len(self._recent) > PROMPTS and self._recent_bytes > RECENT_BYTES:
+            self._recent.popitem(last=False)
+        return rows
+
+    def unload(self) -> None:
+        self._tower = None
+        self._prepared.clear()
+        self._recent.clear()
+
+    @property
+    def _recent_bytes(self) -> int:
+        return sum(array.nbytes for rows in self._recent.values() for array in rows)
+
+    def _encode(self, tile: Tile) -> list[mx.array]:
+        if not self._tower:
+            log.info("Loading the vision tower of %s", self.family.checkpoint.name)
+            self._tower = load_tower(self.family, self._backend)
+        model, dtype = self._tower
+        rows = self.family.encode(model, self._input(tile.image, tile.index), dtype)
+        assert len(rows[0]) == tile.end - tile.start
+        mx.eval(rows)
+        self.encoded += 1
+        return rows
+
+    def _input(self, image: Image, index: int) -> Any:
+        """An image's pixels are kept until its last tile."""
+        tiles = self._prepared.pop(image.digest, None) or self.family.prepare(image.decode())
+        if index + 1 < len(tiles):
+            self._prepared[image.digest] = tiles
+        if len(self._prepared) > PROMPTS:
+            self._prepared.popitem(last=False)
+        return tiles[index]

@@ -1,0 +1,153 @@
+"""Checkpoints as people have them: in caches, edited by hand, half downloaded, or no model."""
+
+import json
+import shutil
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+from huggingface_hub import constants
+from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
+
+from quickset_engine import LoadError
+from quickset_engine.checkpoints import Checkpoint, locating
+from quickset_engine.loading import catalog
+from quickset_engine.models import load_model
+from quickset_engine.models.build import lazy_module
+from quickset_engine.models.tree_model import TreeModel
+
+COMMIT = "a" * 40
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+
+
+@pytest.fixture
+def copy(checkpoint, tmp_path):
+    def make(name="model", **changes):
+        folder = Path(shutil.copytree(checkpoint("qwen2"), tmp_path / name))
+        config = json.loads((folder / "config.json").read_text()) | changes
+        config = {key: value for key, value in config.items() if value is not None}
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+    return make
+
+
+def cached(copy, *unfetched):
+    """The repository `org/name` in the cache, which knows of more files than it has."""
+    folder = copy(f"hub/models--org--name/snapshots/{COMMIT}")
+    (folder.parents[1] / "refs").mkdir()
+    (folder.parents[1] / "refs/main").write_text(COMMIT)
+    tree = dict.fromkeys(unfetched, TreeCacheEntry(size=1, blob_id=COMMIT))
+    write_tree_cache(str(folder.parents[1]), COMMIT, tree)
+    return folder
+
+
+def test_every_end_of_sequence_counts(copy):
+    folder = copy(eos_token_id=0, text_config={"eos_token_id": [5, 6]})
+    (folder / "generation_config.json").write_text('{"eos_token_id": [7]}', encoding="utf-8-sig")
+    tokenizer = Checkpoint(str(folder)).tokenizer
+    assert tokenizer.eos_token_ids == {0, 5, 6, 7, tokenizer.eos_token_id}
+
+
+@pytest.mark.parametrize(
+    ("changes", "context"),
+    [
+        ({"rope_scaling": YARN}, 4096),
+        ({"rope_scaling": {"type": "yarn", "factor": 1.5}}, 3072),
+        ({"rope_scaling": YARN | {"factor": 1.5}}, 2048),
+        ({"text_config": {"rope_parameters": YARN}}, 4096),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 8}}, 2048),
+    ],
+)
+def test_yarn_lengthens_the_context(copy, changes, context):
+    assert Checkpoint(str(copy(**changes))).context == context
+
+
+def test_both_spellings_of_rope_give_one_model(copy):
+    old = copy("old", rope_scaling=YARN)
+    new = copy("new", rope_theta=None, rope_parameters=YARN | {"rope_theta": 1000.0})
+    logits = [lazy_module(Checkpoint(str(f)))(mx.arange(9)[None]) for f in (old, new)]
+    assert mx.array_equal(*logits)
+
+
+@pytest.mark.parametrize("name", ["model [8 bit]", "modèle *?"])
+def test_a_path_may_hold_any_character(copy, best_backend, name):
+    checkpoint = Checkpoint(str(copy(name)))
+    assert not load_model(checkpoint, best_backend).no_trees
+    assert checkpoint.tokenizer.encode("a")
+
+
+@pytest.mark.parametrize("unfetched", ["original/tokenizer.model", "eval_results.json"])
+def test_a_cache_that_another_tool_filled_is_served_offline(copy, unfetched):
+    folder = cached(copy, unfetched)
+    entry = folder.parents[1]
+    for name in "org/name", entry.name, str(entry), "https://huggingface.co/org/name/tree/main":
+        assert locating.locate(name) == ("org/name", folder)
+
+
+@pytest.mark.parametrize("listed", [[], ["model-00002-of-00002.safetensors"]])
+def test_a_missing_shard_is_fetched_or_named(copy, monkeypatch, listed):
+    folder = cached(copy, *listed)
+    (folder / "model.safetensors").rename(folder / "model-00001-of-00002.safetensors")
+    for name in "org/name", str(folder):
+        with pytest.raises(LoadError, match="lacks model-00002-of-00002"):
+            Checkpoint(name)
+
+    def hub(name, local_files_only, **options):
+        if not local_files_only:
+            (folder / "model-00002-of-00002.safetensors").touch()
+        return download(name, local_files_only=True, **options)
+
+    download = locating.snapshot_download
+    monkeypatch.setattr(locating, "snapshot_download", hub)
+    assert Checkpoint("org/name").folder == folder
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "advice"),
+    [
+        ("a/m.gguf", "a/m.gguf", "GGUF.*safetensors copy"),
+        ("a/m.gguf", "a", "GGUF.*safetensors copy"),
+        ("a/adapter_config.json", "a", "LoRA.*Merge"),
+        ("a/config.json", "a", "No safetensors"),
+        ("a/config.json", "a/config.json", "Give the folder"),
+        ("a/b/config.json", "a", "Did you mean a/b"),
+        ("a/b", "smollm2-360", "Did you mean smollm2-360m"),
+        ("a/b", "qwen3:8b", "Did you mean qwen3-8b"),
+        ("a/b", "HuggingFaceTB/SmolLM3-3", "Did you mean HuggingFaceTB/SmolLM3-3B"),
+    ],
+)
+def test_a_refusal_says_what_to_do(tmp_path, monkeypatch, file, name, advice):
+    monkeypatch.chdir(tmp_path)
+    Path(file).parent.mkdir(parents=True)
+    Path(file).write_text("{}")
+    with pytest.raises(LoadError, match=advice):
+        catalog.find(name)
+
+
+@pytest.mark.parametrize(
+    "name", ["smollm3-3b", "HuggingFaceTB/SmolLM3-3B", "huggingfacetb/smollm3-3b"]
+)
+def test_a_failed_download_does_not_suggest_the_name_that_was_given(name):
+    with pytest.raises(LoadError, match="cannot be downloaded") as caught:
+        catalog.find(name)
+    assert "Did you mean" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "fault", [RuntimeError("[metal::malloc] Unable to allocate 9 bytes"), MemoryError("bad_alloc")]
+)
+def test_a_fault_is_not_taken_for_a_limit(checkpoint, best_backend, monkeypatch, fault):
+    def fail(*_):
+        raise fault
+
+    monkeypatch.setattr(TreeModel, "forward", fail)
+    with pytest.raises(LoadError, match="alloc") as caught:
+        load_model(Checkpoint(checkpoint()), best_backend)
+    assert "positions" not in str(caught.value)
