@@ -1,12 +1,14 @@
 """Speculation changes how many rounds a reply takes, and nothing else."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 import numpy as np
 import pytest
 
 import tiny
 from helpers import SMALL, run
-from quickset_engine import Request, Sampling
+from quickset_engine import Engine, Request, Sampling
 from quickset_engine.tree import MAX_ROWS
 
 SAMPLINGS = [
@@ -40,10 +42,17 @@ def test_off_chain_tree_and_budget_agree(checkpoint, make_engine, family, kernel
             assert max(t.tokens_per_round for t in timings) > 1.3
 
 
+def reshaped(model, rows=None, chain=False):
+    """An engine with other trees, on weights that are loaded already."""
+    model.options = replace(model.options, rows=rows, chain=chain)
+    return Engine(model)
+
+
 def test_trees_of_every_size_agree(checkpoint, make_engine):
     plain = replies(make_engine(checkpoint(), drafter="none"))
+    model = make_engine(checkpoint(), drafter=checkpoint(noise=0.15), rows=1).model
     for rows in range(1, MAX_ROWS + 1):
-        engine = make_engine(checkpoint(), drafter=checkpoint(noise=0.15), rows=rows)
+        engine = reshaped(model, rows=rows)
         for timings in assert_same(engine, plain):
             assert 0.7 * rows <= timings.mean_rows <= rows + 1e-9
 
@@ -134,9 +143,13 @@ def test_the_real_model_agrees_with_itself(make_engine):
         return [run(engine, prompt, sampling=s, max_tokens=32, ignore_eos=True) for s in SAMPLINGS]
 
     expected = [tokens for tokens, *_ in texts(plain)]
+    model = make_engine(SMALL, drafter=SMALL, rows=1).model
     shapes = [{"rows": rows} for rows in (2, 3, 7, 13, 32)] + [{"rows": 6, "chain": True}, {}]
     for options in [{"drafter": "lookup"}, *({"drafter": SMALL} | shape for shape in shapes)]:
-        results = texts(make_engine(SMALL, **options))
+        is_lookup = options.pop("drafter") == "lookup"
+        results = texts(
+            make_engine(SMALL, drafter="lookup") if is_lookup else reshaped(model, **options)
+        )
         assert [tokens for tokens, *_ in results] == expected, options
         if "rows" in options:
             assert all(last.timings.tokens_per_round > 1.5 for *_, last in results)
