@@ -35,6 +35,9 @@ class Request:
     stop_tokens: Collection[int] = ()  # more ends of sequence, which `ignore_eos` leaves alone
     thought: ThoughtBudget | None = None
     progress: bool = False  # prefill is to send an update without tokens after each chunk
+    scope: str = ""  # requests share prefixes only within one
+    opening: int = 0  # so many first tokens are shared between scopes too, if they are equal whole
+    disk_tokens: int | None = None  # so many first tokens may be kept on disk; None: all
     images: Sequence[Image] = ()  # in the order of their placeholders; see `ModelInfo.vision`
 
     def __post_init__(self) -> None:

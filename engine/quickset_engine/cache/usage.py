@@ -34,10 +34,11 @@ def usage(home: Path) -> list[Usage]:
     return sorted(found, key=lambda one: -one.last_used)
 
 
-def clear(home: Path) -> None:
-    """Servers that are running only prefill again."""
+def clear(home: Path, model: str | None = None) -> None:
+    """Delete one model's files, or all. Servers that are running only prefill again."""
     for folder in root_under(home).glob("*/"):
-        shutil.rmtree(folder)
+        if model is None or (folder / LABEL).read_text(encoding="utf-8") == model:
+            shutil.rmtree(folder)
 
 
 def default_limit(home: Path) -> int:

@@ -10,6 +10,8 @@ from pydantic_core import from_json
 
 from quickset_engine.api import RequestError, Sampling
 
+from .privacy import Privacy
+
 Json = dict[str, Any]
 Prompt = str | list[int]
 
@@ -71,22 +73,6 @@ class Chat:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Completion:
-    """Plain texts to go on from. A schema and a grammar are as in a `Chat`."""
-
-    prompts: Sequence[Prompt]
-    suffix: str = ""  # the text that is to follow the reply
-    echo: bool = False
-    schema: Json | None = None
-    schema_is_strict: bool = False
-    grammar: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.suffix and self.echo:
-            raise RequestError("echo cannot go with a suffix", "echo")
-
-
-@dataclass(frozen=True, kw_only=True)
 class Settings:
     """What chats and plain completions have in common."""
 
@@ -104,6 +90,7 @@ class Settings:
     min_tokens: int = 0
     stop_tokens: Sequence[int] = ()
     thought_budget: int | None = None  # in tokens
+    privacy: Privacy = field(default_factory=Privacy)
 
 
 def message(role: str, content: str, **others: Any) -> Json:

@@ -2,7 +2,8 @@
 
 from quickset_engine.api import Grammar
 
-from .conversation import Completion, Prompt
+from .completion import Completion
+from .conversation import Prompt
 from .formats.enforcement import Enforcer
 from .formats.rules import Rules
 from .infill import Infill

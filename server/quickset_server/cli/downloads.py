@@ -5,15 +5,7 @@ from typing import Annotated
 import typer
 from huggingface_hub import CachedRepoInfo
 
-from quickset_engine.api import (
-    LoadError,
-    LoadPlan,
-    Options,
-    catalog,
-    kind_of,
-    library,
-    size_text,
-)
+from quickset_engine.api import LoadError, LoadPlan, Options, catalog, kind_of, library, size_text
 
 from . import options as flags
 

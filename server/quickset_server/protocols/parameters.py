@@ -12,6 +12,7 @@ from ..chat.conversation import Json, Settings
 from ..http.bodies import Schema
 from ..http.errors import ApiError
 from ..runtime.service import MAX_CHOICES
+from .privacy import Private
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
@@ -77,7 +78,7 @@ class Parameters(Schema):
         return self
 
 
-class Common(Parameters):
+class Common(Parameters, Private):
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
         "best_of": (1,),
         **dict.fromkeys(["grammar", "guided_grammar", "guided_regex"], ("",)),
@@ -120,7 +121,6 @@ class Common(Parameters):
     stop_token_ids: Annotated[list[int], Field(max_length=1024)] = Field([])
     thinking_budget_tokens: TokenCount = None
     chat_template_kwargs: Json = Field({})
-    user: str = ""
 
     @model_validator(mode="before")
     @classmethod
@@ -149,5 +149,6 @@ class Common(Parameters):
             stop_tokens=self.stop_token_ids,
             thought_budget=self.thinking_budget_tokens if budget is None else budget,
             note=f" unknown_fields={unknown!r:.200}" if unknown else "",
+            privacy=self.privacy(),
             **fields,
         )

@@ -7,9 +7,11 @@ from typing import Any
 
 from quickset_engine.api import LanguageModel, ModelInfo, Request, RequestError, ThoughtBudget
 
-from ..chat.conversation import Chat, Completion, Settings
+from ..chat.completion import Completion
+from ..chat.conversation import Chat, Settings
 from ..chat.dialects import ChatProfile, Dialect, Reader, dialect_for
 from ..chat.images import Attached, Images
+from ..chat.opening import opening_of
 from ..chat.plain import PlainPrompter
 from ..chat.templates import Prompter
 from ..http.threads import off_loop
@@ -84,7 +86,7 @@ class Service:
         budget = None
         if (thought := dialect.thought) and settings.thought_budget is not None:
             budget = ThoughtBudget(tokens=settings.thought_budget, **thought._asdict())
-        return self._request(
+        request = self._request(
             prompt,
             replace(settings, stop=[*settings.stop, *dialect.stops]),
             grammar=dialect.grammar() if is_held else None,
@@ -94,6 +96,7 @@ class Service:
             thought=budget,
             images=images.shown,
         )
+        return settings.privacy.apply(request, lambda: opening_of(prompt, dialect, self.prompter))
 
     def _plain_requests(self, completion: Completion, settings: Settings) -> list[Request]:
         ends, grammar = self._plain.ends(completion), self._plain.grammar(completion)
@@ -102,7 +105,7 @@ class Service:
             prompts.append(self._plain.prompt(prompt, completion))
             if len(prompts) > 1 and sum(map(len, prompts)) > most:
                 raise RequestError(f"the prompts have more than {most} tokens together", "prompt")
-        return [
+        requests = [
             self._request(
                 prompt,
                 replace(settings, stop_tokens=[*settings.stop_tokens, *ends]),
@@ -112,6 +115,7 @@ class Service:
             )
             for prompt in prompts
         ]
+        return [settings.privacy.apply(request, lambda: 0) for request in requests]
 
     def _request(self, prompt: list[int], settings: Settings, **fields: Any) -> Request:
         request = Request(

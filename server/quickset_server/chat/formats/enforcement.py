@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from quickset_engine.api import Grammar, RequestError, Vocabulary
 
-from ..conversation import Chat, Completion, Json, Tool
+from ..completion import Completion
+from ..conversation import Chat, Json, Tool
 from .rules import Rules
 from .schemas import BRANCHES, Fault, check_size, closed, relaxed
 

@@ -12,7 +12,8 @@ from starlette.responses import Response
 
 from quickset_engine.api import MAX_TOP, Logprob, Sampling, Vocabulary
 
-from ...chat.conversation import Completion, Json, Prompt, Settings
+from ...chat.completion import Completion
+from ...chat.conversation import Json, Prompt, Settings
 from ...chat.events import Echo, Finish, Progress, Text
 from ...config import Config
 from ...http.bodies import read_body
