@@ -102,9 +102,8 @@ def test_trees_that_change_the_reply_are_found(doctor, checkpoint, monkeypatch):
 
 
 def test_a_near_tie_is_shown_but_is_no_fault(doctor, checkpoint, monkeypatch):
-    logits = mx.array([0.0, 5.0, 4.9999])
-    monkeypatch.setattr(diagnostics, "_plain_reply", lambda *_: ([1, 1], [logits, logits]))
-    monkeypatch.setattr(diagnostics, "_tree_reply", lambda *_: [1, 2])
+    plain, trees = (mx.array([[0.0, 5.0, 0.0], [0.0, 5.0, third]]) for third in (4.9999, 5.0001))
+    monkeypatch.setattr(diagnostics, "logits_after", lambda *args: trees if args[-1] else plain)
     code, report = doctor("--kernels", "reference", "--model", checkpoint())
     assert code == 0
     assert "differs at token 2, a near-tie" in report
