@@ -96,7 +96,8 @@ def same_replies(split, whole):
             kept = earlier if rng.random() < 0.5 else earlier[: rng.integers(len(earlier) + 1)]
             prompt = kept + message(rng.integers(4), rng.integers(1, 90)) + OPEN_REPLY
             sampling = Sampling(temperature=0.8, seed=len(seqs))
-            seqs.append(engine.submit(Request(prompt, sampling=sampling, max_tokens=12)))
+            shares = {"scope": str(len(seqs) % 2), "opening": 20}
+            seqs.append(engine.submit(Request(prompt, sampling=sampling, max_tokens=12, **shares)))
         elif action == "cancel" and seqs:
             engine.cancel(rng.choice(seqs[-4:]))
         elif action == "evict":

@@ -11,9 +11,9 @@ import mlx.core as mx
 import numpy as np
 
 from .cache import Cache, Subscriber, Tensors
-from .cache.blocks import Tokens
 from .cache.interface import nested, unnested
 from .cache.kv import ROOM, capacity_for
+from .cache.prefix import Prefix
 from .errors import one_line
 from .request import Request, Timings, Update, ms_since
 from .sampling.limits import Limit
@@ -125,12 +125,13 @@ class Seq:
         """Not without a drafter that reads hidden states, which those who resume would lack too."""
         return self._is_whole
 
-    def identity(self, length: int) -> Tokens:
-        """All that the state after so many tokens depends on."""
-        tokens = np.array(self.tokens[:length], np.int64)
+    def prefix(self, length: int | None = None) -> Prefix:
+        """Return all that the state after so many tokens depends on, and who may reuse it."""
+        tokens, request = np.array(self.tokens, np.int64), self.request
         if self.images:
             self.images.mark(tokens)
-        return tokens
+        opening = min(request.opening, len(request.prompt))
+        return Prefix.of(tokens, request.scope, opening).until(length)
 
     def text(self, start: int) -> list[int]:
         """The tokens from `start` on, for a reader that cannot see."""

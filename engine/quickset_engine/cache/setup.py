@@ -5,15 +5,14 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from .disk import FORMAT
-
 
 def files_stamp(folder: Path) -> list[object]:
     """Reading the weights through would take too long. A file's ctime cannot be put back."""
-    files = sorted([*folder.glob("*.safetensors"), *folder.glob("config.json")])
+    patterns = "*.safetensors", "*.safetensors.index.json", "config.json"
+    files = sorted(path for pattern in patterns for path in folder.glob(pattern))
     stats = ((path.name, path.stat()) for path in files)
     return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
 
 
 def setup_key(facts: Iterable[object]) -> str:
-    return hashlib.sha256(json.dumps([FORMAT, *facts]).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(list(facts)).encode()).hexdigest()[:16]

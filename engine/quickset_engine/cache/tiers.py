@@ -1,123 +1,119 @@
-"""Where the prefix store's entries are: in memory while there is room, and on disk if they pay."""
+"""The prefix store's entries in memory, and the files that are yet to be made of them."""
 
-import time
-from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from .blocks import Block, Entry, Snapshot
-from .disk import Disk
+from .blocks import BYTES_PER_OBJECT, Block, Entry, Snapshot, Step, end_of
+from .disk import Disk, Stored
+from .interface import Tensors
+from .prefix import Scope, Tokens, shared_length
+from .seal import Notes
 
-Edge = tuple[str, int, int]  # a block's parent, its start and its first token
+Edge = tuple[Scope, Block | None, int, int]  # a block's reader, parent, start and first token
+
+
+class Unwritten(NamedTuple):
+    notes: Notes
+    sources: Sequence[Entry]
+    take: Callable[[], Tensors]
+    used_at: int  # in nanoseconds
 
 
 class Tiers:
     def __init__(self, disk: Disk | None) -> None:
         self.disk = disk
         self.nbytes = 0  # in memory
-        self.entries: dict[str, Entry] = {}
         self.children: dict[Edge, list[Block]] = {}
-        self.snapshots: defaultdict[int, int] = defaultdict(int)  # how many there are, by length
+        self.snapshots: dict[bytes, Snapshot] = {}
+        self.snapshot_lengths = Counter[int]()
         self.resident: OrderedDict[Entry, int] = OrderedDict()  # the least recently used first
-        self._unwritten: OrderedDict[Entry, int] = OrderedDict()  # with the time of their last use
-        self._rejected: set[str] = set()  # on a disk that does not let them be deleted
-        self.rescan()
+        self.unwritten: dict[bytes, Unwritten] = {}  # by secret; each waits for an idle engine
 
     def add(self, entry: Entry) -> None:
-        if stray := self.entries.get(entry.key):  # it had lost its parent, which is now back
-            stray.file_bytes = 0
-            self.drop(stray)
-        self.entries[entry.key] = entry
-        if isinstance(entry, Block):
-            self.children.setdefault(_edge(entry), []).append(entry)
-        elif isinstance(entry, Snapshot):
-            self.snapshots[entry.length] += 1
-        self.book(entry)
+        if isinstance(entry, Snapshot):
+            self.snapshots[entry.key] = entry
+            self.snapshot_lengths[entry.length] += 1
+        self.resident[entry] = size = self.cost(entry)
+        self.nbytes += size
 
-    def book(self, entry: Entry) -> None:
-        """Count an entry's tensors, if it has just got them."""
-        if entry.tensors is not None and entry not in self.resident:
-            self.resident[entry] = size = entry.nbytes
-            self.nbytes += size
+    def cost(self, entry: Entry) -> int:
+        return entry.nbytes
+
+    def grant(self, scope: Scope, path: Sequence[Step], length: int) -> None:
+        """Let a scope use the first `length` tokens of a path."""
+        for block, end in (step for step in path if step.block.start < length):
+            if scope not in block.readers:
+                self.children.setdefault(_edge(scope, block), []).append(block)
+                self.resident[block] += BYTES_PER_OBJECT
+                self.nbytes += BYTES_PER_OBJECT
+            block.readers[scope] = max(block.readers.get(scope, 0), min(end, length))
+
+    def walk(self, scope: Scope, tokens: Tokens) -> list[Step]:
+        """Return the longest run of blocks that a scope may use for these tokens.
+
+        A scope that has borrowed an opening can have rivals for one place.
+        """
+        best: list[Step] = []
+        paths: list[list[Step]] = [[]]
+        while paths:
+            path = paths.pop()
+            parent, end = path[-1] if path else (None, 0)
+            best = path if end > end_of(best) else best
+            if end < len(tokens):
+                for block in self.children.get((scope, parent, end, int(tokens[end])), ()):
+                    shared = shared_length(block.tokens, tokens[end : block.readers[scope]])
+                    paths.append([*path, Step(block, end + shared)])
+        return best
 
     def touch(self, entries: Sequence[Entry]) -> None:
         """Note a use. Of these, the last is the first to be evicted."""
         for entry in reversed(entries):
             if entry in self.resident:
                 self.resident.move_to_end(entry)
-        if self.disk:
-            self.disk.touch([entry for entry in entries if entry.file_bytes], time.time_ns())
-
-    def fetch(self, entry: Entry) -> bool:
-        """Bring an entry into memory. If that fails, it is forgotten."""
-        if entry.tensors is None and self.disk:
-            entry.tensors = self.disk.read(entry)
-        if entry.tensors is None:
-            self._rejected.add(entry.key)
-            self._forget(entry)
-        self.book(entry)
-        return entry.tensors is not None
-
-    def persist(self, entries: Iterable[Entry]) -> None:
-        """Have these written when the engine is idle, or else before they leave memory."""
-        now = time.time_ns()
-        for entry in entries if self.disk else ():
-            if not entry.file_bytes:
-                self._unwritten[entry] = now
-
-    def write_next(self) -> bool:
-        """Write one entry. False if none was waiting."""
-        if entry := next(iter(self._unwritten), None):
-            self._write(entry)
-        return bool(entry)
 
     def evict(self, entry: Entry) -> None:
-        self._write(entry)
+        """Write the files that need an entry, and free its memory."""
+        for secret in self._needing(entry):
+            self.write(secret)
         self.drop(entry)
 
     def drop(self, entry: Entry) -> None:
-        """Free its memory, even if it was yet to be written."""
-        self._unwritten.pop(entry, None)
-        self.nbytes -= self.resident.pop(entry, 0)
-        entry.tensors = None
-        if not entry.file_bytes:
-            self._forget(entry)
-
-    def rescan(self) -> None:
-        """Follow what other servers, the limit and the user have done to the files."""
-        if not self.disk:
+        """Free an entry's memory, even if it was yet to be written."""
+        for secret in self._needing(entry):
+            del self.unwritten[secret]
+        if entry not in self.resident:
             return
-        keys = self.disk.keys()
-        for key in self.entries.keys() - keys:
-            entry = self.entries[key]
-            entry.file_bytes = 0
-            if entry.tensors is None:
-                self._forget(entry)
-        self._rejected &= keys
-        for key in keys.difference(self.entries, self._rejected):
-            if found := self.disk.describe(key):
-                self.add(found)
-            else:
-                self._rejected.add(key)
+        self.nbytes -= self.resident.pop(entry)
+        entry.tensors = {}
+        if isinstance(entry, Snapshot):
+            del self.snapshots[entry.key]
+            self.snapshot_lengths -= {entry.length: 1}
+        elif isinstance(entry, Block):
+            for edge in (_edge(scope, entry) for scope in entry.readers):
+                self.children[edge].remove(entry)
+                if not self.children[edge]:
+                    del self.children[edge]
 
-    def _write(self, entry: Entry) -> None:
-        used_at = self._unwritten.pop(entry, None)
-        if used_at and self.disk and entry.tensors is not None:
-            self.disk.write(entry, entry.tensors, used_at)
-            self._rejected.discard(entry.key)
+    def describe(self, secret: bytes) -> Stored | None:
+        """Return a file's notes, whether it is written already or waits for that."""
+        if waiting := self.unwritten.get(secret):
+            return Stored(waiting.notes, 0, {})
+        return self.disk.read(secret) if self.disk else None
 
-    def _forget(self, entry: Entry) -> None:
-        """Blocks that follow it can no longer be found, and so grow old."""
-        if self.entries.pop(entry.key, None) is None:
-            return
-        if isinstance(entry, Block):
-            self.children[_edge(entry)].remove(entry)
-            if not self.children[_edge(entry)]:
-                del self.children[_edge(entry)]
-        elif isinstance(entry, Snapshot):
-            self.snapshots[entry.length] -= 1
-            if not self.snapshots[entry.length]:
-                del self.snapshots[entry.length]
+    def write(self, secret: bytes) -> None:
+        if (file := self.unwritten.pop(secret, None)) and self.disk:
+            self.disk.write(secret, file.notes, file.take(), file.used_at)
+
+    def write_next(self) -> bool:
+        """Write one file, or do a step of a recount. Return False if nothing was due."""
+        if secret := next(iter(self.unwritten), None):
+            self.write(secret)
+        return bool(secret or (self.disk and self.disk.quota.step()))
+
+    def _needing(self, entry: Entry) -> list[bytes]:
+        return [secret for secret, file in self.unwritten.items() if entry in file.sources]
 
 
-def _edge(block: Block) -> Edge:
-    return block.parent, block.start, int(block.tokens[0])
+def _edge(scope: Scope, block: Block) -> Edge:
+    return scope, block.parent, block.start, int(block.tokens[0])

@@ -16,17 +16,15 @@ class PipelineTiers(Tiers):
         super().__init__(None)
         self._leader, self._memory = leader, memory
 
-    def book(self, entry: Entry) -> None:
-        if entry.tensors is not None and entry not in self.resident:
-            if isinstance(entry, Block):
-                elsewhere = self._memory.block_cost(len(entry.tokens))
-            else:
-                elsewhere = self._memory.snapshot_cost(cast(Snapshot, entry).length)
-            self.resident[entry] = size = max(entry.nbytes, elsewhere)
-            self.nbytes += size
+    def cost(self, entry: Entry) -> int:
+        if isinstance(entry, Block):
+            elsewhere = self._memory.block_cost(len(entry.tokens))
+        else:
+            elsewhere = self._memory.snapshot_cost(cast(Snapshot, entry).length)
+        return max(entry.nbytes, elsewhere)
 
     def drop(self, entry: Entry) -> None:
-        for name, ids in (entry.tensors or {}).items():
+        for name, ids in entry.tensors.items():
             if name.endswith((BLOCK, SNAPSHOT)):
                 self._leader.free(cast(int, ids.flatten()[0].item()))
         super().drop(entry)

@@ -8,7 +8,8 @@ from dataclasses import replace
 import mlx.core as mx
 
 from ..backends import Backend, load_backend, machine
-from ..cache.disk import Disk, root_under
+from ..cache.disk import Disk
+from ..cache.folders import folder_for, remove_stale
 from ..cache.prefixes import PrefixStore
 from ..cache.setup import files_stamp, setup_key
 from ..errors import LoadError
@@ -78,10 +79,9 @@ class LoadedModel:
         )
         self.row_counts = range(1, MAX_ROWS + 1)
         self.special = {i for i, t in self.tokenizer.added_tokens_decoder.items() if t.special}
-        # State that cannot be trimmed needs snapshots, which are taken where messages end.
+        # Where messages end, files are cut, and state that cannot be trimmed has its snapshots.
         self._is_trimmable = all(holder.is_trimmable for holder in holders)
-        ends: set[int] = self.special | self.tokenizer.eos_token_ids
-        self.boundaries = set() if self._is_trimmable else ends
+        self.boundaries: set[int] = self.special | self.tokenizer.eos_token_ids
 
     @staticmethod
     def load(name: str, options: Options, backend: Backend | None = None) -> "LoadedModel":
@@ -101,14 +101,14 @@ class LoadedModel:
 
     def new_store(self) -> PrefixStore:
         options, disk = self.options, None
+        remove_stale(options.home)
         if options.disk_cache:
             info, draft = self.info, self._drafter.checkpoint
             drafter = draft and (files_stamp(draft.folder), self._drafter.kind, self._drafter.bits)
             facts = self._stamp, self.checkpoint.bits, options.kv_bits, self.target.no_trees
-            code = info.kernels, sorted(info.fallbacks), machine.build()
-            key = setup_key([*facts, drafter, *code])
-            disk = Disk(root_under(options.home), key, info.name, options.disk_cache)
-        return PrefixStore(not self._is_trimmable, disk)
+            key = setup_key([*facts, drafter, info.kernels, sorted(info.fallbacks)])
+            disk = Disk(folder_for(options.home, key), info.name, options.disk_cache)
+        return PrefixStore(not self._is_trimmable, disk, self.boundaries)
 
     def measure_costs(self) -> Costs:
         return Costs(measure_costs(self.time_pass, self.backend.traits.timed_rows))

@@ -28,7 +28,7 @@ class Chunk:
         outputs = rows if seq.scores_prompt else int(self.is_last)
         tokens = seq.tokens[first : first + rows]
         self.segment = (
-            seq.images.segment(seq.cache, tokens, first, outputs)
+            seq.images.segment(seq.cache, tokens, first, outputs, seq.request.scope)
             if seq.images
             else Segment(seq.cache, Tree.chain(tokens), outputs, is_prefill=True)
         )

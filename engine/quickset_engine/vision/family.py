@@ -1,11 +1,13 @@
 """The interface of the families that can see."""
 
+import hashlib
 import json
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
@@ -72,6 +74,14 @@ class Family(ImageFormat):
                 stated = json.loads((self.checkpoint.folder / name).read_bytes())
                 settings |= stated.get("image_processor") or stated
         return {key: value for key, value in settings.items() if value is not None}
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        """A digest of what lies between a file and the tower, which the disk cache outlives."""
+        versions = [version(name) for name in ("mlx-vlm", "pillow", "transformers")]
+        return hashlib.sha256(
+            json.dumps([versions, self.settings], sort_keys=True).encode()
+        ).digest()
 
     def tower_bytes(self, grids: Sequence[Grid], traits: Traits) -> int:
         """Return the bytes of the tower's weights, and of its buffers for the largest tile."""

@@ -2,13 +2,11 @@
 
 import hashlib
 from collections.abc import Sequence
-from functools import cache
-from importlib.metadata import version
 
 import numpy as np
 
 from ..cache import Cache
-from ..cache.blocks import Tokens
+from ..cache.prefix import Tokens
 from ..images import Image, Tile
 from ..models.interface import ImageRows, Segment
 from ..tree import Tree
@@ -32,7 +30,7 @@ class Placement:
     def mark(self, tokens: Tokens) -> None:
         """Put an id of each image's own in the place of its placeholders. No token is negative."""
         for tile in self.tiles:
-            digest = hashlib.sha256(_versions() + tile.image.digest).digest()
+            digest = hashlib.sha256(self._family.fingerprint + tile.image.digest).digest()
             tokens[tile.start : tile.end] = np.frombuffer(digest, np.int64)[0] | -(1 << 63)
 
     def text(self, tokens: list[int], start: int) -> list[int]:
@@ -53,7 +51,9 @@ class Placement:
             return tile.end if tile.start <= first else min(end, tile.start)
         return end
 
-    def segment(self, cache: Cache, tokens: list[int], first: int, outputs: int) -> Segment:
+    def segment(
+        self, cache: Cache, tokens: list[int], first: int, outputs: int, scope: str = ""
+    ) -> Segment:
         """Make a chunk of these tokens, at position `first`. This is where the tower runs."""
         end, runs, tokens = first + len(tokens), [], list(tokens)
         shift = sum(self._shift(tile) for tile in self.tiles if tile.end <= first)
@@ -64,7 +64,7 @@ class Placement:
                 slice(start - first, stop - first),
                 slice(start - tile.start, stop - tile.start),
             )
-            runs.append((here.start, [rows[own] for rows in self.tower.rows(tile)]))
+            runs.append((here.start, [rows[own] for rows in self.tower.rows(tile, scope)]))
             tokens[here] = [0] * (stop - start)  # for Gemma 4, which embeds them in each layer
             corner = axes[0, here.start] - own.start
             axes[:, here] = corner + np.indices((1, *tile.grid)).reshape(3, -1)[:, own]
@@ -75,9 +75,3 @@ class Placement:
 
     def _shift(self, tile: Tile) -> int:
         return max(tile.grid) - (tile.end - tile.start) if self._family.sections else 0
-
-
-@cache
-def _versions() -> bytes:
-    """Name the libraries between a file and its embeddings, which the disk cache outlives."""
-    return " ".join(map(version, ("mlx-vlm", "pillow", "transformers"))).encode()

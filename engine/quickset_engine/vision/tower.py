@@ -15,6 +15,8 @@ from .tower_ops import load_tower
 
 log = logging.getLogger(__name__)
 
+ImageKey = tuple[str, bytes]  # a scope and a digest; time would show that another scope had sent it
+
 
 class VisionTower:
     def __init__(self, family: Family, backend: Backend) -> None:
@@ -22,8 +24,8 @@ class VisionTower:
         self.encoded = 0  # tiles, since the start
         self._backend = backend
         self._tower: tuple[seam.Module, mx.Dtype] | None = None
-        self._prepared: OrderedDict[bytes, list[Any]] = OrderedDict()
-        self._recent: OrderedDict[tuple[bytes, int], list[mx.array]] = OrderedDict()
+        self._prepared: OrderedDict[ImageKey, list[Any]] = OrderedDict()
+        self._recent: OrderedDict[tuple[ImageKey, int], list[mx.array]] = OrderedDict()
 
     @property
     def nbytes(self) -> int:
@@ -34,9 +36,9 @@ class VisionTower:
         """Return the most bytes that it takes while it encodes these tiles, one at a time."""
         return self.family.tower_bytes([tile.grid for tile in tiles], self._backend.traits)
 
-    def rows(self, tile: Tile) -> list[mx.array]:
-        key = tile.image.digest, tile.index
-        self._recent[key] = rows = self._recent.pop(key, None) or self._encode(tile)
+    def rows(self, tile: Tile, scope: str = "") -> list[mx.array]:
+        key = (scope, tile.image.digest), tile.index
+        self._recent[key] = rows = self._recent.pop(key, None) or self._encode(tile, scope)
         while len(self._recent) > PROMPTS and self._recent_bytes > RECENT_BYTES:
             self._recent.popitem(last=False)
         return rows
@@ -50,22 +52,23 @@ class VisionTower:
     def _recent_bytes(self) -> int:
         return sum(array.nbytes for rows in self._recent.values() for array in rows)
 
-    def _encode(self, tile: Tile) -> list[mx.array]:
+    def _encode(self, tile: Tile, scope: str) -> list[mx.array]:
         if not self._tower:
             log.info("Loading the vision tower of %s", self.family.checkpoint.name)
             self._tower = load_tower(self.family, self._backend)
         model, dtype = self._tower
-        rows = self.family.encode(model, self._input(tile.image, tile.index), dtype)
+        rows = self.family.encode(model, self._input(tile.image, tile.index, scope), dtype)
         assert len(rows[0]) == tile.end - tile.start
         mx.eval(rows)
         self.encoded += 1
         return rows
 
-    def _input(self, image: Image, index: int) -> Any:
+    def _input(self, image: Image, index: int, scope: str) -> Any:
         """An image's pixels are kept until its last tile."""
-        tiles = self._prepared.pop(image.digest, None) or self.family.prepare(image.decode())
+        key = scope, image.digest
+        tiles = self._prepared.pop(key, None) or self.family.prepare(image.decode())
         if index + 1 < len(tiles):
-            self._prepared[image.digest] = tiles
+            self._prepared[key] = tiles
         if len(self._prepared) > PROMPTS:
             self._prepared.popitem(last=False)
         return tiles[index]

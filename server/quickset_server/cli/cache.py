@@ -20,7 +20,7 @@ Clear = Annotated[bool, typer.Option("--clear", help="The same as the action cle
 
 
 def cache(action: Action = "show", clear: Clear = False, home: flags.Home = None) -> None:
-    """Show or clear the disk cache, which holds conversations."""
+    """Show or clear the disk cache, from which conversations resume."""
     home = flags.parse_home(home)
     models, root = usage.usage(home), usage.root_under(home)
     total = size_text(sum(one.nbytes for one in models))

@@ -13,11 +13,11 @@ import pytest
 from typer.testing import CliRunner
 
 import tiny
-from conversations import OPEN_REPLY, follow_up, message, turn
+from conversations import OPEN_REPLY, follow_up, message, opened, turn
 from drafting import FIXTURES, guesses, write_target
 from quickset_engine import Engine, Options, Request
 from quickset_engine.backends import machine
-from quickset_engine.cache import disk
+from quickset_engine.cache import folders, seal, usage
 from quickset_server.cli import app
 from servers import server_process, wait_until
 
@@ -42,7 +42,7 @@ def start(own_home, checkpoint):
 
 @pytest.fixture
 def files(own_home):
-    return lambda: sorted(own_home.glob("prefixes/*/*.safetensors"))
+    return lambda: sorted(own_home.glob("prefixes/*/*.sealed"))
 
 
 def store(engine, prompt=PROMPT):
@@ -100,13 +100,14 @@ def test_a_turn_writes_its_new_slots_and_one_snapshot(start, checkpoint, files):
     first, _ = turn(engine, PROMPT)
     assert not files(), "nothing is written while a request runs"
     engine.save()
-    before = {file: file.stat().st_ino for file in files()}
+    tips = {file for file, end, _ in opened(engine, first.tokens) if end > len(PROMPT)}
+    before = {file: file.stat().st_ino for file in files() if file not in tips}
     second = store(engine, follow_up(first, length=190))
     assert all(file.stat().st_ino == inode for file, inode in before.items())
-    notes = [mx.load(str(f), return_metadata=True)[1] for f in files() if f not in before]
-    assert sum("length" in note for note in notes) == 1
-    written = sum(len(note.get("tokens", "").split()) for note in notes)
-    assert written == len(second.tokens) - len(first.tokens)
+    new = [header.notes for file, _, header in opened(engine, second.tokens) if file not in before]
+    assert len(new) == len(files()) - len(before)
+    assert sum("ends_reply" in notes for notes in new) == 1
+    assert min(notes["start"] for notes in new if "start" in notes) == len(PROMPT) - 2
 
 
 def test_short_prefixes_and_the_library_write_nothing(start, own_home, checkpoint):
@@ -123,26 +124,19 @@ def test_what_is_evicted_from_memory_goes_to_disk_first(start):
     assert turn(engine, follow_up(first))[0].cached_tokens == len(first.tokens) - 1
 
 
-def rewrite(file, change):
-    tensors, notes = mx.load(str(file), return_metadata=True)
-    mx.eval(tensors)
-    change(tensors, notes)
-    mx.save_safetensors(str(file), tensors, notes)
-
-
-def flip_a_bit(file):
+def flip_a_bit(file, place):
     content = bytearray(file.read_bytes())
-    content[-9] ^= 1
+    content[place] ^= 1
     file.write_bytes(content)
 
 
 DAMAGE = {
-    "a flipped bit": flip_a_bit,
+    "a bit of a tensor": lambda file: flip_a_bit(file, -99),
+    "a bit of the header's length": lambda file: flip_a_bit(file, seal.SALT_BYTES + 2),
+    "a bit of the header": lambda file: flip_a_bit(file, seal.SALT_BYTES + 16),
     "cut short": lambda file: os.truncate(file, file.stat().st_size - 1),
     "empty": lambda file: file.write_bytes(b""),
     "deleted": Path.unlink,
-    "another format": lambda file: rewrite(file, lambda _, notes: notes.update(format="2")),
-    "a tensor less": lambda file: rewrite(file, lambda tensors, _: tensors.popitem()),
 }
 
 
@@ -150,12 +144,10 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_file_is_never_used(start, checkpoint, files, damage, when):
     model = checkpoint("qwen3_5")
-    first = store(start(model))
+    first = store(writer := start(model))
     running = start(model) if when == "while it runs" else None
-    for file in files()[::2]:
-        DAMAGE[damage](file)
-    for file in files():
-        if file.stat().st_size and b'"start":"512"' in file.read_bytes():
+    for number, (file, end, header) in enumerate(opened(writer, first.tokens)):
+        if number % 3 == 2 or (end == 512 and "start" in header.notes):
             DAMAGE[damage](file)
     engine = running or start(model)
     seq = assert_as_cold(start, model, engine, follow_up(first))
@@ -164,23 +156,22 @@ def test_a_damaged_file_is_never_used(start, checkpoint, files, damage, when):
     assert turn(start(model), follow_up(seq))[0].cached_tokens == len(seq.tokens) - 1
 
 
-def test_blocks_behind_a_lost_one_are_replaced(start, files):
-    store(start())
-    next(file for file in files() if b'"start":"0"' in file.read_bytes()).unlink()
-    engine = start()
-    store(engine)
-    tiers = engine.scheduler.prefix_cache.store.tiers
-    assert sum(map(len, tiers.children.values())) == len(tiers.entries) == 3
+def test_files_behind_a_lost_one_are_replaced(start, files):
+    first = store(engine := start())
+    before = files()
+    opened(engine, first.tokens)[0][0].unlink()
+    assert store(engine := start()).cached_tokens == 0
+    assert files() == before
     for file in files():
         file.unlink()
     engine.scheduler.prefix_cache.shrink(0)
     assert assert_as_cold(start, None, engine, PROMPT).cached_tokens == 0
 
 
-def test_other_weights_kernels_or_flags_find_nothing(start, tmp_path, files):
+def test_other_weights_kernels_or_flags_find_nothing(start, tmp_path):
     model = tiny.write_model(tmp_path / "model")
-    store(start(model))
-    theirs = files()
+    first = store(engine := start(model))
+    theirs = opened(engine, first.tokens)
     for options in {"kernels": "reference"}, {"quantize": 8}, {"kv_bits": 8}:
         assert turn(start(model, **options), PROMPT[:300])[0].cached_tokens == 0
 
@@ -188,11 +179,10 @@ def test_other_weights_kernels_or_flags_find_nothing(start, tmp_path, files):
     was = weights.stat()
     weights.write_bytes(Path(tiny.write_model(tmp_path / "new", seed=1), weights.name).read_bytes())
     os.utime(weights, ns=(was.st_atime_ns, was.st_mtime_ns))
-    assert store(start(model)).cached_tokens == 0
+    assert store(engine := start(model)).cached_tokens == 0
 
-    (folder,) = {file.parent for file in files()} - {theirs[0].parent}
-    for file in theirs:
-        shutil.copy(file, folder)
+    for (file, *_), (own, *_) in zip(theirs, opened(engine, PROMPT), strict=False):
+        shutil.copy(file, own)
     assert assert_as_cold(start, model, start(model), PROMPT).cached_tokens == 0
 
 
@@ -204,11 +194,11 @@ def test_a_disk_that_takes_nothing_costs_one_line(start, own_home, monkeypatch, 
 
     engine = start()
     with monkeypatch.context() as patch:
-        patch.setattr(mx, "save_safetensors", refuse)
+        patch.setattr(seal, "write", refuse)
         first = store(engine)
     assert caplog.text.count("Cannot write to the disk cache") == 1
     assert engine.stats().disk_errors > 1
-    assert not disk.stored_files(own_home / "prefixes")
+    assert not usage.usage(own_home)
     second = store(engine, follow_up(first))
     assert turn(start(), follow_up(second))[0].cached_tokens == len(second.tokens) - 1
 
@@ -223,21 +213,32 @@ def test_two_servers_share_one_home(start):
         assert seq.cached_tokens == len(first.tokens) - 1
 
 
-def test_a_folder_is_listed_again_only_if_it_may_have_changed(tmp_path, monkeypatch):
-    (folder := tmp_path / "setup").mkdir()
-    tier = disk.Disk(tmp_path, folder.name, "model", 1 << 30)
-    assert not tier.keys()
-    was = folder.stat()
-    (folder / "a.safetensors").touch()
-    os.utime(folder, ns=(was.st_atime_ns, was.st_mtime_ns))  # within one step of a coarse clock
-    assert tier.keys() == {"a"}
-    os.utime(folder, (0, 0))
-    tier.keys()
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "scandir", None)
-        assert tier.keys() == {"a"}
-    (folder / "a.safetensors").rename(folder / "b.safetensors")
-    assert tier.keys() == {"b"}
+def test_many_files_are_counted_and_deleted_in_short_steps(tmp_path, monkeypatch):
+    (folder := tmp_path / ("0" * 16)).mkdir()
+    quota = folders.Quota(tmp_path, 1000)
+    for number in range(1100):
+        (file := folder / f"{number}.sealed").write_bytes(b".")
+        os.utime(file, (number, number))
+    seen, stored_files = [], folders.stored_files
+    monkeypatch.setattr(
+        folders, "stored_files", lambda path: (seen.append(f) or f for f in stored_files(path))
+    )
+    quota.add(1100)
+    assert len(seen) == folders.COUNTS_PER_STEP
+    while len(seen) < 1100:
+        quota.step()
+    assert len(list(folder.iterdir())) == 1100 - folders.DELETIONS_PER_STEP
+    os.utime(folder / "100.sealed")  # used again, since it was counted
+    while quota.step():
+        pass
+    assert {int(file.stem) for file in folder.iterdir()} == {100, *range(201, 1100)}
+    assert quota.used == 900
+
+
+def test_a_request_never_lists_the_folder(start, monkeypatch):
+    first, engine = store(start()), start()
+    monkeypatch.setattr(os, "scandir", None)
+    assert turn(engine, follow_up(first))[0].cached_tokens == len(first.tokens) - 1
 
 
 def test_the_least_recently_used_of_any_model_goes(start, checkpoint, files):
@@ -254,13 +255,14 @@ def test_the_least_recently_used_of_any_model_goes(start, checkpoint, files):
 
 def test_a_write_that_is_killed_leaves_nothing_to_use(start, own_home, checkpoint, files):
     program = f"""
-import os, mlx.core as mx, pathlib
+import os, pathlib
+from quickset_engine.cache import seal
 from quickset_engine import Engine, Options, Request
 engine = Engine({checkpoint()!r}, Options(home=pathlib.Path({str(own_home)!r}), rows=4, disk_cache=1 << 30))
 list(engine.generate(Request({PROMPT}, max_tokens=2)))
 engine.write_cache()
-save = mx.save_safetensors
-mx.save_safetensors = lambda file, *a: (save(file, *a), file.truncate(999), os.kill(os.getpid(), 9))
+save = seal.write
+seal.write = lambda file, *a: (save(file, *a), file.truncate(999), os.kill(os.getpid(), 9))
 engine.save()
 """  # noqa: E501
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == -9
@@ -278,20 +280,21 @@ def test_the_server_keeps_private_files_that_the_command_clears(own_home, checkp
     log, flags = own_home / "log", ["--model", checkpoint(), "--rows", "4"]
     with server_process(log, own_home, *flags) as server:
         first = server.chat(messages, temperature=0, max_tokens=9)
-        wait_until(lambda: server.metric("disk_cache_bytes") > 0 and len(files()) == 3)
+        wait_until(lambda: server.metric("disk_cache_bytes") > 0 and len(files()) == 6)
     with server_process(log, own_home, *flags) as server:
         again = server.chat(messages, temperature=0, max_tokens=9)
         assert again.choices[0].message == first.choices[0].message
-        assert server.metric("disk_cache_hit_tokens_total") == again.usage.prompt_tokens - 1
+        resumed = again.usage.prompt_tokens - len("assistant\n")
+        assert server.metric("disk_cache_hit_tokens_total") == resumed
     root = own_home / "prefixes"
     assert all(not stat.S_IMODE(path.stat().st_mode) & 0o77 for path in (root, *root.rglob("*")))
     assert (root / "CACHEDIR.TAG").read_text().startswith("Signature: 8a477f")
-    assert " 3 " in command()
+    assert " 6 " in command()
     assert "Deleted" in command("clear")
     assert not files()
 
 
-def test_a_change_to_the_source_starts_afresh(start, tmp_path, monkeypatch):
+def test_a_change_to_the_source_starts_afresh(start, files, tmp_path, monkeypatch):
     """Within one version, and with the same weights, another kernel may give other bits."""
     (source := tmp_path / "kernel.cpp").write_text("one")
     monkeypatch.setattr(machine, "SOURCES", [*machine.SOURCES, tmp_path])
@@ -300,6 +303,35 @@ def test_a_change_to_the_source_starts_afresh(start, tmp_path, monkeypatch):
     assert turn(start(), PROMPT)[0].cached_tokens
     source.write_text("other")
     assert not turn(start(), PROMPT)[0].cached_tokens
+    assert not files()
+
+
+def test_files_in_the_clear_go_at_the_first_start(start, own_home):
+    (old := own_home / "prefixes" / "0123456789abcdef").mkdir(parents=True)
+    (old / "block.safetensors").write_text("72 101 108 108 111")
+    (foreign := old.with_name("notes")).mkdir()
+    start(disk_cache=0)
+    assert list(old.parent.iterdir()) == [foreign]
+
+
+def test_the_tag_is_whole_or_absent(tmp_path):
+    tag, folder = tmp_path / "CACHEDIR.TAG", tmp_path / "setup"
+    with pytest.raises(OSError, match="full"), folders.writing(tag):
+        raise OSError(errno.ENOSPC, "the disk is full")
+    assert not list(tmp_path.iterdir())
+    tag.touch()  # as an earlier release could leave it
+    folders.prepare(folder, "model")
+    assert tag.read_text() == folders.TAG
+
+
+def test_one_models_files_are_cleared(tmp_path):
+    labels = ["maker/ant", "Maker/Ant@v2", "/hub/models--maker--ant/snapshots/1", "", "maker/ant-2"]
+    for number, label in enumerate(labels):
+        folders.prepare(folder := folders.folder_for(tmp_path, f"{number:016x}"), label)
+        (folder / "a.sealed").touch()
+    usage.clear(tmp_path / "nowhere", "maker/ant")
+    usage.clear(tmp_path, "maker/ant")
+    assert [one.model for one in usage.usage(tmp_path)] == ["maker/ant-2"]
 
 
 def test_the_source_is_all_that_computes_a_pass():

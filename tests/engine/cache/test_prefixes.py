@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from conversations import OPEN_REPLY, follow_up, message, turn
+from quickset_engine.cache.prefix import Prefix
 from quickset_engine.cache.prefixes import PrefixStore
 
 
@@ -39,7 +40,7 @@ def test_a_long_conversation_keeps_few_snapshots(checkpoint, make_engine):
     seq, _ = turn(engine, message(0, 40) + message(1, 20) + OPEN_REPLY)
     for seed in range(12):
         seq, _ = turn(engine, follow_up(seq, seed))
-    assert sum(engine.scheduler.prefix_cache.store.tiers.snapshots.values()) <= 5
+    assert len(engine.scheduler.prefix_cache.store.tiers.snapshots) <= 5
     assert turn(engine, message(0, 40) + message(2, 20))[0].cached_tokens > 40
 
 
@@ -55,17 +56,17 @@ def test_every_stored_prefix_gives_back_its_own_slots():
         tokens = np.r_[
             base[: rng.integers(len(base) + 1)], rng.integers(3, size=rng.integers(1, 400))
         ]
-        hit = store.find(tokens)
+        hit = store.find(prefix := Prefix.of(tokens))
         if hit.length:
-            assert store.fetch(hit, 1 << 30)
+            store.use(hit)
             slots = np.array(store.assemble(hit, len(tokens))["k"])[0, 0, :, 0]
             np.testing.assert_array_equal(slots[: hit.length], hashes(tokens)[: hit.length])
         own = mx.array(hashes(tokens))[None, None, :, None]
-        cut = store.add_blocks(tokens, lambda start, end, own=own: {"k": own[:, :, start:end]})
+        cut = store.add_blocks(prefix, lambda start, end, own=own: {"k": own[:, :, start:end]})
         assert sum(block["k"].size for block in cut) == len(tokens) - hit.length
-        assert store.find(tokens).length == len(tokens)
+        assert store.find(prefix).length == len(tokens)
         stored.append(tokens)
         if rng.random() < 0.1:
             store.shrink(store.nbytes // 2)
     store.shrink(0)
-    assert (store.nbytes, len(store), store.tiers.children, store.tiers.entries) == (0, 0, {}, {})
+    assert (store.nbytes, len(store), store.tiers.children, store.tiers.resident) == (0, 0, {}, {})

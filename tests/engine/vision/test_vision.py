@@ -170,6 +170,24 @@ def test_a_prefix_is_shared_only_behind_the_same_picture(load, family, tmp_path,
     assert again == ask(Engine(load(family)), opening, OTHER, question, "And so?")[0]
 
 
+def test_an_image_is_encoded_again_for_another_scope(load):
+    engine, encoded = Engine(load("qwen3_5")), []
+    for text, scope in ("One", "ann"), ("Two", "ann"), ("Two", "bob"):
+        ask(engine, text, WIDE, "?", scope=scope, max_tokens=1)
+        encoded.append(engine.model.tower.encoded)
+    assert encoded == [1, 1, 2]
+
+
+def test_an_images_key_depends_on_the_processors_settings(load):
+    model, keys = load("qwen3_5"), set()
+    family, prompt = model.tower.family, prompt_of(model, WIDE)
+    for changes in {}, {}, {"image_mean": [0.1, 0.2, 0.3]}:
+        model.tower.family = changed = type(family)(family.checkpoint)
+        changed.settings |= changes
+        keys.add(Engine(model).submit(Request(prompt, images=[WIDE])).prefix().tokens.tobytes())
+    assert len(keys) == 2
+
+
 def test_the_tower_loads_at_first_use_and_gives_way_to_caches(load):
     model = load("qwen3_5")
     engine, tower, memory = Engine(model), model.tower, model.memory
