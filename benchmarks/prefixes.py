@@ -7,13 +7,20 @@ The hybrid is a Qwen3.5 of 70M random weights.
 import os
 import sys
 import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
+from typing import Any
+from unittest import mock
 
 from harness import tiny_model
 
 from quickset_engine import Engine, Options, Request, Update
+from quickset_engine.cache import seal
+from quickset_engine.cache.prefixes import PrefixStore
 from quickset_engine.loading.catalog import DEFAULT_MODEL
 from quickset_engine.loading.loaded import LoadedModel
 from quickset_server.bench.prompts import filler
@@ -32,9 +39,30 @@ def turn(engine: Engine, prompt: list[int], tokens: int = 16) -> tuple[list[int]
 def forget_files(folder: Path) -> None:
     """So that they come from the disk, and not from the system's memory."""
     os.sync()
-    for path in folder.rglob("*.safetensors"):
+    for path in folder.rglob("*.sealed"):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@contextmanager
+def timing_seals() -> Iterator[dict[str, float]]:
+    """Sum up the ms that go into finding files without an index, and into decrypting them."""
+    ms = {"finding": 0.0, "decrypting": 0.0}
+
+    def timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            start = time.perf_counter()
+            result = function(*arguments)
+            ms[part] += 1e3 * (time.perf_counter() - start)
+            return result
+
+        return call
+
+    with (
+        mock.patch.object(PrefixStore, "find_on_disk", timed("finding", PrefixStore.find_on_disk)),
+        mock.patch.object(seal.Cipher, "open", timed("decrypting", seal.Cipher.open)),
+    ):
+        yield ms
 
 
 def measure(model: LoadedModel) -> None:
@@ -52,20 +80,21 @@ def measure(model: LoadedModel) -> None:
     for source in "the system's file cache", "disk", "memory":
         if source == "disk":
             forget_files(model.options.home)
-        history, updates = turn(first if source == "memory" else Engine(model), follow_up)
+        with timing_seals() as sealing:
+            history, updates = turn(first if source == "memory" else Engine(model), follow_up)
         found.append([logprob for update in updates for logprob in update.logprobs])
         ms = updates[0].timings.ttft_ms
         print(f"follow-up from {source}: {ms / 1e3:.2f} s, {ms / cold_ms:.1%} of cold (target 5%)")
+        parts = ", ".join(f"{part} {own:.1f} ms" for part, own in sealing.items())
+        print(f"  sealing: {sum(sealing.values()) / ms:.1%} of that (target 10%): {parts}")
     print(f"the same logprobs: {found[0] == found[1] == found[2]}")
 
     first.save()
-    before = set(model.options.home.rglob("*.safetensors"))
+    before = set(model.options.home.rglob("*.sealed"))
     turn(first, history + message(23, 184))
     first.save()
-    tiers = first.scheduler.prefix_cache.store.tiers
-    for path in set(model.options.home.rglob("*.safetensors")) - before:
-        kind = type(tiers.entries[path.stem]).__name__
-        print(f"a turn of 200 tokens wrote a {kind.lower()} of {path.stat().st_size / 1e6:.1f} MB")
+    sizes = sorted(p.stat().st_size for p in set(model.options.home.rglob("*.sealed")) - before)
+    print("a turn of 200 tokens wrote files of", ", ".join(f"{n / 1e6:.1f} MB" for n in sizes))
 
     first.scheduler.prefix_cache.shrink(0)
     for seed in range(30, 46):

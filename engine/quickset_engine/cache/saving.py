@@ -20,6 +20,7 @@ LONG_TURN = 512  # new tokens, beside whose slots a few more snapshots on disk a
 class Turn(NamedTuple):
     prefix: Prefix  # as much of the sequence as may be kept on disk
     edges: Sequence[int]  # where later prompts may part from it, the most likely first
+    prompt_end: int
     resumed_at: int
 
 
@@ -41,7 +42,7 @@ def save(
             tiers.disk.remove(secret)
         stored = [span for span in stored if not span.is_tip]
         edges = [*turn.edges, *(snapshot.length for snapshot in snapshots)]
-        new = spans.cut(prefix, stored[-1].end if stored else 0, edges)
+        new = spans.cut(prefix, stored[-1].end if stored else 0, edges, turn.prompt_end)
 
     ends = {span.end for span in (*stored, *new)}
     at_ends = {snapshot.length: snapshot for snapshot in snapshots if snapshot.length in ends}

@@ -4,12 +4,12 @@ A file holds the slots of a span of tokens, and its secret is a hash of the scop
 up to the span's end. No file refers to another, and none holds tokens. But whoever can read the
 disk can confirm a guess at the text up to the end of any span, so short spans would give a text
 away piece by piece. Therefore a span has at least `MIN_SPAN` tokens, with two exceptions: the end
-of an opening, and a *tip*, which ends a sequence and is replaced as soon as that goes on.
+of an opening, and a *tip*. That ends a prompt or a reply, and nothing ever begins where it ends: a
+sequence that goes on writes those tokens again, as part of a longer span.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import NamedTuple
 
 from .blocks import BLOCK_TOKENS
@@ -31,7 +31,7 @@ class Span(NamedTuple):
     nbytes: int = 0  # of its file
 
 
-def cut(prefix: Prefix, start: int, edges: Iterable[int]) -> list[Span]:
+def cut(prefix: Prefix, start: int, edges: Iterable[int], prompt_end: int) -> list[Span]:
     """Cut the tokens from `start` on. Others may part from them at `edges`, the best first."""
     end = len(prefix)
     cuts = {start, prefix.opening} if start < prefix.opening <= end else {start}
@@ -41,13 +41,18 @@ def cut(prefix: Prefix, start: int, edges: Iterable[int]) -> list[Span]:
             if start < at <= end and all(abs(at - c) >= MIN_SPAN for c in (*cuts, *beside)):
                 cuts.add(at)
 
-    add([*edges, end])
+    def cut_before(at: int) -> int:
+        return max((c for c in cuts if c < at), default=start)
+
+    add([*edges, prompt_end, end])
     add(range(0, end, BLOCK_TOKENS), beside=[end])
-    places = sorted({*cuts, end})
-    secrets = prefix.secrets(places[1:])
+    ends = {*cuts, end} - {start}
+    # The few tokens that open a reply get a tip. A short message stays with what follows it.
+    if prompt_end < end and cut_before(prompt_end) not in (start, prefix.opening):
+        ends.add(prompt_end)
     return [
-        Span(first, last, secret, is_tip=last not in cuts)
-        for (first, last), secret in zip(pairwise(places), secrets, strict=True)
+        Span(cut_before(at), at, secret, is_tip=at not in cuts)
+        for at, secret in zip(sorted(ends), prefix.secrets(sorted(ends)), strict=True)
     ]
 
 

@@ -109,8 +109,8 @@ class PrefixCache:
             self._latest = Whole(prefix, seq.states, nbytes)
         seq.forget()
         evaluate_by_layer(blocks)
-        edges = [*reversed(self._message_boundaries(seq)), len(seq.request.prompt)]
-        turn = Turn(prefix.until(seq.request.disk_tokens), edges, seq.cached_tokens)
+        durable, edges = prefix.until(seq.request.disk_tokens), self._message_boundaries(seq)[::-1]
+        turn = Turn(durable, edges, len(seq.request.prompt), seq.cached_tokens)
         self.store.end_turn(prefix, turn)
 
     def _take_latest(self, prefix: Prefix, length: int) -> States | None:

@@ -1,6 +1,5 @@
 """Finds where a prompt's system text and tools end."""
 
-import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,8 +9,8 @@ from .conversation import message, system_texts
 from .dialects import Dialect, dialect_for
 from .templates import Prompter
 
-# No user's message begins like this, so no token of one is taken for part of the opening.
-STRANGER = f"\N{REFERENCE MARK}{secrets.token_hex(8)}"
+# No ordinary message begins with even its first byte, so none is taken for part of the opening.
+STRANGER = "\U0010fffd"
 
 
 def opening_of(prompt: Sequence[int], dialect: Dialect, prompter: Prompter) -> int:

@@ -13,6 +13,7 @@ from ..http.bodies import Schema
 
 # Claude Code's older form of `metadata.user_id`. The newer one is a JSON object.
 CLAUDE_CODE_USER = re.compile(r"(user_[^_]*_account_[^_]*)_session_.*")
+CLAUDE_CODE_RUN = re.compile(r"cc_.*|.*session_id")  # that object's keys which vary between runs
 
 
 class Private(Schema):
@@ -42,5 +43,5 @@ def _person(user: str) -> str:
         return older[1]
     with suppress(ValueError):
         if isinstance(ids := from_json(user), dict) and "device_id" in ids:
-            return json.dumps({key: ids[key] for key in ids if not key.endswith("session_id")})
+            return json.dumps({key: ids[key] for key in ids if not CLAUDE_CODE_RUN.fullmatch(key)})
     return user

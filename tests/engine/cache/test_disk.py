@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import mlx.core as mx
 import pytest
 from typer.testing import CliRunner
 
@@ -280,12 +279,12 @@ def test_the_server_keeps_private_files_that_the_command_clears(own_home, checkp
     log, flags = own_home / "log", ["--model", checkpoint(), "--rows", "4"]
     with server_process(log, own_home, *flags) as server:
         first = server.chat(messages, temperature=0, max_tokens=9)
+        # The opening and its note, two spans of the message, and a tip for prompt and reply each.
         wait_until(lambda: server.metric("disk_cache_bytes") > 0 and len(files()) == 6)
     with server_process(log, own_home, *flags) as server:
         again = server.chat(messages, temperature=0, max_tokens=9)
         assert again.choices[0].message == first.choices[0].message
-        resumed = again.usage.prompt_tokens - len("assistant\n")
-        assert server.metric("disk_cache_hit_tokens_total") == resumed
+        assert server.metric("disk_cache_hit_tokens_total") == again.usage.prompt_tokens - 1
     root = own_home / "prefixes"
     assert all(not stat.S_IMODE(path.stat().st_mode) & 0o77 for path in (root, *root.rglob("*")))
     assert (root / "CACHEDIR.TAG").read_text().startswith("Signature: 8a477f")

@@ -107,6 +107,14 @@ def test_a_conversation_stays_off_the_disk_if_it_asks_to(start, tmp_path, family
     assert cached(start(family), long.tokens, **ANN) == kept
 
 
+def test_a_short_message_cannot_be_guessed_without_its_reply(start):
+    engine = start()
+    seq, _ = turn(engine, [*OPENING, *message(1, 12)[1:], *OPEN_REPLY], 40, **ANN)
+    unload(engine)
+    assert {end for _, end, _ in opened(engine, seq.tokens[:-2], "ann")} == {len(OPENING)}
+    assert cached(start(), follow_up(seq), **ANN) == len(seq.tokens) - 1
+
+
 def test_files_show_neither_tokens_nor_tensors(start, tmp_path):
     engine = start()
     turn(engine, SECRET)
@@ -134,9 +142,9 @@ class Shelf:
         own = mx.array(hashes)[None, None, :, None]
         return {"k": own[:, :, start:end], "lagging": own[:, :, max(0, start - 1) : end - 1]}
 
-    def add(self, prefix, edges=()):
+    def add(self, prefix, prompt_end, edges=()):
         self.store.add_blocks(prefix, functools.partial(self.slots, prefix))
-        self.store.end_turn(prefix, Turn(prefix, edges, 0))
+        self.store.end_turn(prefix, Turn(prefix, edges, prompt_end, 0))
         self.store.persist_short()
 
     def resume(self, prefix):
@@ -152,7 +160,7 @@ class Shelf:
 def test_a_text_that_grows_by_single_tokens_cannot_be_guessed_by_them(tmp_path):
     shelf, whole = Shelf(tmp_path), Prefix.of(np.random.default_rng(0).integers(99, size=300))
     for length in range(220, 301):
-        shelf.add(whole.until(length), edges=[length - 1])
+        shelf.add(whole.until(length), length - 1)
         shelf.store.shrink(0)
         assert shelf.resume(whole) == length
     secrets = enumerate(whole.secrets(range(301)))
@@ -176,7 +184,8 @@ def test_scopes_hold_through_any_order_of_turns_and_evictions(tmp_path):
             for other in stored
         ]
         assert shelf.resume(prefix) <= max([0, *allowed])
-        shelf.add(prefix, rng.integers(len(tokens), size=2).tolist())
+        *edges, prompt_end = sorted(rng.integers(len(tokens), size=3).tolist())
+        shelf.add(prefix, prompt_end, edges)
         stored.append(prefix)
         if rng.random() < 0.3:
             shelf.store.shrink(shelf.store.nbytes // rng.choice([2, 1 << 30]))

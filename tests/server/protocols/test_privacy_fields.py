@@ -49,7 +49,7 @@ def claude_code(device, conversation, **more):
         (
             "messages",
             claude_code("d", "1"),
-            claude_code("d", "2", parent_session_id="1"),
+            claude_code("d", "2", cc_entrypoint="sdk-cli"),
             claude_code("e", "1"),
         ),
         (
