@@ -46,7 +46,7 @@ def save(
 
     ends = {span.end for span in (*stored, *new)}
     at_ends = {snapshot.length: snapshot for snapshot in snapshots if snapshot.length in ends}
-    chosen = {prefix.opening, *_worth_writing(snapshots, at_ends, turn.resumed_at)}
+    chosen = {prefix.opening, *_worth_writing(snapshots, at_ends, turn)}
     for index, span in enumerate([*stored, *new]):
         used_at = now - 1000 * index  # an opening outlasts what follows it
         if index < len(stored):
@@ -86,7 +86,7 @@ def _snapshot_file(snapshot: Snapshot, used_at: int) -> Unwritten:
 
 
 def _worth_writing(
-    snapshots: Sequence[Snapshot], ends: Collection[int], resumed_at: int
+    snapshots: Sequence[Snapshot], ends: Collection[int], turn: Turn
 ) -> list[int]:
     """Choose among the snapshots at `ends`. Others have no span's secret to be sealed with.
 
@@ -94,8 +94,10 @@ def _worth_writing(
     that it resumed from: the end of the reply if the template repeats replies as they were written,
     and else the last boundary before it.
     """
+    resumed_at = turn.resumed_at
     new = [length for length in ends if length > resumed_at]
-    if not new or not resumed_at or new[-1] - resumed_at >= LONG_TURN:
+    is_first_turn = resumed_at <= turn.prefix.opening
+    if not new or is_first_turn or new[-1] - resumed_at >= LONG_TURN:
         return new
     repeats = any(s.ends_reply for s in snapshots if s.length == resumed_at)
     return new[-1:] if repeats else new[-2:][:1]

@@ -159,7 +159,8 @@ def test_files_behind_a_lost_one_are_replaced(start, files):
     first = store(engine := start())
     before = files()
     opened(engine, first.tokens)[0][0].unlink()
-    assert store(engine := start()).cached_tokens == 0
+    engine = start()
+    assert store(engine).cached_tokens == 0
     assert files() == before
     for file in files():
         file.unlink()
@@ -178,7 +179,8 @@ def test_other_weights_kernels_or_flags_find_nothing(start, tmp_path):
     was = weights.stat()
     weights.write_bytes(Path(tiny.write_model(tmp_path / "new", seed=1), weights.name).read_bytes())
     os.utime(weights, ns=(was.st_atime_ns, was.st_mtime_ns))
-    assert store(engine := start(model)).cached_tokens == 0
+    engine = start(model)
+    assert store(engine).cached_tokens == 0
 
     for (file, *_), (own, *_) in zip(theirs, opened(engine, PROMPT), strict=False):
         shutil.copy(file, own)
