@@ -85,9 +85,7 @@ def _snapshot_file(snapshot: Snapshot, used_at: int) -> Unwritten:
     return Unwritten(notes, [snapshot], lambda: snapshot.tensors, used_at)
 
 
-def _worth_writing(
-    snapshots: Sequence[Snapshot], ends: Collection[int], turn: Turn
-) -> list[int]:
+def _worth_writing(snapshots: Sequence[Snapshot], ends: Collection[int], turn: Turn) -> list[int]:
     """Choose among the snapshots at `ends`. Others have no span's secret to be sealed with.
 
     A snapshot can outweigh a short turn's slots, so such a turn writes one. That is of the kind

@@ -3,7 +3,8 @@
     salt | the header's size | the header, sealed | each tensor, sealed
 
 The key comes from the secret and the file's own random salt, so the parts' numbers can serve as
-nonces. A part that is altered, moved or taken from another file fails to open.
+nonces. A part that is altered, moved or taken from another file fails to open. The cipher is
+AES in OCB mode, which authenticates in the same pass as it decrypts, since a resume waits for it.
 """
 
 import hmac
@@ -14,12 +15,12 @@ from typing import Any, BinaryIO, NamedTuple
 import mlx.core as mx
 import numpy as np
 from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.ciphers.aead import AESOCB3
 
 from .interface import Tensors
 
 FORMAT = "2"
-SALT_BYTES, SIZE_BYTES, NONCE_BYTES, TAG_BYTES = 16, 3, 12, 16
+KEY_BYTES, SALT_BYTES, SIZE_BYTES, NONCE_BYTES, TAG_BYTES = 16, 16, 3, 12, 16
 DTYPES = {str(value): value for value in vars(mx).values() if isinstance(value, mx.Dtype)}
 
 Notes = dict[str, Any]
@@ -38,7 +39,7 @@ class Cipher:
     """Seals or opens one file's parts, in order."""
 
     def __init__(self, secret: bytes, salt: bytes) -> None:
-        self._aes = AESGCM(hmac.digest(secret, b"key" + salt, "sha256"))
+        self._aes = AESOCB3(hmac.digest(secret, b"key" + salt, "sha256")[:KEY_BYTES])
         self._parts = 0
 
     def seal(self, plain: memoryview) -> bytes:

@@ -8,7 +8,7 @@ of an opening, and a *tip*. That ends a prompt or a reply, and nothing ever begi
 sequence that goes on writes those tokens again, as part of a longer span.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -97,11 +97,12 @@ def _follow(prefix: Prefix, start: int, read: Read, boundaries: Collection[int])
             return spans
 
 
-def _possible_ends(prefix: Prefix, start: int, boundaries: Collection[int]) -> list[int]:
-    """List them with the likely ones first: round a message's edge, and at a block's multiple."""
+def _possible_ends(prefix: Prefix, start: int, boundaries: Collection[int]) -> Iterator[int]:
+    """Yield them with the likely ones first: round a message's edge, and at a block's multiple."""
     ends = range(start + 1, min(len(prefix), start + MAX_SPAN) + 1)
     tokens = prefix.tokens[start : ends.stop].tolist()
     edges = [at for at, token in enumerate(tokens, start) if token in boundaries]
     likely = {at + offset for at in edges for offset in (-1, 0, 1)}
     likely |= {prefix.opening, *range(ends.stop - ends.stop % BLOCK_TOKENS, start, -BLOCK_TOKENS)}
-    return sorted(ends, key=likely.__contains__, reverse=True)
+    yield from sorted(end for end in likely if end in ends)
+    yield from (end for end in ends if end not in likely)
