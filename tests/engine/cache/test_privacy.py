@@ -14,7 +14,6 @@ from quickset_engine.cache.disk import Disk
 from quickset_engine.cache.prefix import Prefix, shared_length
 from quickset_engine.cache.prefixes import PrefixStore
 from quickset_engine.cache.saving import Turn
-from quickset_engine.cache.spans import MIN_SPAN
 from quickset_engine.loading.loaded import LoadedModel
 
 OPENING = [*message(0, 40), START]
@@ -166,7 +165,7 @@ def test_a_text_that_grows_by_single_tokens_cannot_be_guessed_by_them(tmp_path):
     secrets = enumerate(whole.secrets(range(301)))
     ends = [end for end, secret in secrets if shelf.store.tiers.describe(secret + b"slots")]
     assert len(ends) == len(list(tmp_path.glob("*/*.sealed")))
-    assert all(end - start >= MIN_SPAN for start, end in pairwise([0, *ends[:-1]]))
+    assert all(end - start >= 32 for start, end in pairwise([0, *ends[:-1]]))
 
 
 def test_scopes_hold_through_any_order_of_turns_and_evictions(tmp_path):
