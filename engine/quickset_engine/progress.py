@@ -1,12 +1,9 @@
 """Tells the log how far a download or a load has got, in bytes."""
 
-import io
 import logging
-import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
 
 import mlx.core as mx
 from tqdm import tqdm
@@ -18,38 +15,36 @@ LOADING_EVERY_S, DOWNLOADING_EVERY_S = 2.0, 5.0
 
 @contextmanager
 def loading(name: str, nbytes: int) -> Iterator[None]:
-    """Weights are read lazily, inside MLX, so its memory is the only measure."""
-    before = mx.get_active_memory()
+    """Report a load. Weights are read lazily, inside MLX, so its memory is the only measure.
+
+    That memory also falls, whenever a copy is freed, so the most that it has reached is reported.
+    """
+    before, most = mx.get_active_memory(), 0
 
     def measure() -> tuple[float, float]:
-        return max(0, mx.get_active_memory() - before), nbytes
+        nonlocal most
+        most = max(most, mx.get_active_memory() - before)
+        return min(most, nbytes or most), nbytes
 
     with _reporting(f"Loading {name}", measure, LOADING_EVERY_S):
         yield
 
 
 @contextmanager
-def downloading(name: str) -> Iterator[Any]:
-    """Yields a `tqdm_class` for the hub. On a terminal that is None: it draws its own bars."""
-    bars: list[Any] = []
+def downloading(name: str, nbytes: int) -> Iterator[Callable[[int], None]]:
+    """Yield a function that any thread tells of new bytes. A terminal shows a bar, not the log."""
+    lock, done = threading.Lock(), 0
+    bar = tqdm(desc=name, total=nbytes, unit="B", unit_scale=True, disable=None)
 
-    class Unseen(tqdm):  # type: ignore[type-arg]
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            options.update(file=io.StringIO(), delay=1e9)
-            super().__init__(*arguments, **options)
-            if options.get("unit") == "B":
-                bars.append(self)
+    def advance(count: int) -> None:
+        nonlocal done
+        with lock:
+            done += count
+            bar.update(count)
 
-    def measure() -> tuple[float, float]:
-        """One bar counts bytes received, and one bytes written, which lag but can be resumed."""
-        totals = (bar.total or 0 for bar in bars)
-        return max((bar.n for bar in bars), default=0), min(totals, default=0)
-
-    if sys.stderr and sys.stderr.isatty():
-        yield None
-        return
-    with _reporting(f"Downloading {name}", measure, DOWNLOADING_EVERY_S):
-        yield Unseen
+    logged = _reporting(f"Downloading {name}", lambda: (done, nbytes), DOWNLOADING_EVERY_S)
+    with bar, logged if bar.disable else nullcontext():
+        yield advance
 
 
 @contextmanager
@@ -61,7 +56,7 @@ def _reporting(
     def report() -> None:
         while not ended.wait(every_s):
             done, total = measure()
-            of_total = f" of {total / 1e6:,.0f} MB" if total >= done else ""
+            of_total = f" of {total / 1e6:,.0f} MB" if total else ""
             log.info("%s: %s MB%s", what, f"{done / 1e6:,.0f}", of_total)
 
     thread = threading.Thread(target=report, daemon=True)

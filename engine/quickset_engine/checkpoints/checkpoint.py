@@ -1,8 +1,11 @@
 """A checkpoint: the config, the tokenizer and the weights' files in a model's folder."""
 
+import codecs
+import copy
+import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,6 +17,9 @@ from ..errors import LoadError, one_line
 from ..sampling.grammar import Vocabulary
 from . import metadata
 from .locating import WEIGHTS, is_whole, locate
+from .weights import weight_files
+
+BYTE_ORDER_MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 
 
 class Checkpoint:
@@ -23,10 +29,16 @@ class Checkpoint:
         """Open it, downloading what is missing. `config_only` needs nothing but the config."""
         self.name, self.folder = locate(name, config_only)
         self.is_whole = is_whole(self.folder)  # its weights are here
-        with self.reading("config.json"):
-            self.config: dict[str, Any] = utils.load_config(self.folder)
+        with self.reading("config.json"), plain_path(self.folder) as folder:
+            self.config: dict[str, Any] = utils.load_config(folder)
             self.text_config: dict[str, Any] = self.config.get("text_config") or self.config
         self.quantize_to: int | None = None
+
+    def without_weights(self) -> "Checkpoint":
+        """Return it as it is before its download, so that a plan goes by the config alone."""
+        bare = copy.copy(self)
+        bare.is_whole = False
+        return bare
 
     @property
     def context(self) -> int:
@@ -47,7 +59,7 @@ class Checkpoint:
     @property
     def weight_bytes(self) -> int:
         """The least that the weights take once they are loaded."""
-        stored = sum(path.stat().st_size for path in self.folder.glob(WEIGHTS))
+        stored = sum(path.stat().st_size for path in weight_files(self.folder))
         return stored * self.quantize_to // 32 if self.quantize_to else stored
 
     def quantize(self, bits: int) -> None:
@@ -60,7 +72,7 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> Any:
         with self.reading("tokenizer"), plain_path(self.folder) as folder:
-            options = {"trust_remote_code": False}
+            options = {"trust_remote_code": False} | _processor_template(folder)
             return utils.load_tokenizer(folder, options, metadata.eos_tokens(folder))
 
     @cached_property
@@ -80,10 +92,43 @@ class Checkpoint:
 
 @contextmanager
 def plain_path(folder: Path) -> Iterator[Path]:
-    """Yield a path to the folder that is safe as a glob pattern and is valid UTF-8."""
-    if not re.search(r"[*?[\ud800-\udfff]", str(folder)):
+    """Yield a path to the checkpoint that libraries read rightly.
+
+    It is valid UTF-8 and safe as a glob pattern, `WEIGHTS` matches the model's weights in it and
+    no others, and no text file in it starts with the mark that Windows editors write.
+    """
+    weights = weight_files(folder)
+    marked = list(filter(_is_marked, [*folder.glob("*.json"), *folder.glob("*.jinja")]))
+    is_odd = re.search(r"[*?[\ud800-\udfff]", str(folder))
+    if not (is_odd or marked) and set(weights) == set(folder.glob(WEIGHTS)):
         yield folder
         return
-    with TemporaryDirectory() as parent:
-        (link := Path(parent, "model")).symlink_to(folder.resolve())
-        yield link
+    with TemporaryDirectory() as view:
+        for path in folder.iterdir():
+            if path in marked:
+                text = (stored := path.read_bytes()).decode(json.detect_encoding(stored))
+                Path(view, path.name).write_bytes(text.encode())
+            elif path.suffix != ".safetensors":
+                Path(view, path.name).symlink_to(path.absolute())
+        for number, path in enumerate(weights):
+            Path(view, f"model-{number}.safetensors").symlink_to(path.absolute())
+        yield Path(view)
+
+
+def _is_marked(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(3).startswith(BYTE_ORDER_MARKS)
+    return False
+
+
+def _processor_template(folder: Path) -> dict[str, Any]:
+    """Return the option that gives a tokenizer its processor's chat template, if it has none."""
+
+    def stated(name: str) -> Any:
+        path = folder / name
+        return json.loads(path.read_bytes()).get("chat_template") if path.is_file() else None
+
+    if (folder / "chat_template.jinja").is_file() or stated("tokenizer_config.json"):
+        return {}
+    template = stated("chat_template.json") or stated("processor_config.json")
+    return {"chat_template": template} if template else {}

@@ -2,5 +2,6 @@
 
 from .checkpoint import EncoderCheckpoint
 from .encoder import Encoder
-from .recipe import Kind, kind_of
+from .kinds import Incomplete, kind_of
+from .recipe import Kind
 from .texts import Text

@@ -1,13 +1,17 @@
 """An encoder's folder: all that is known without its weights. Any thread may use it."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cached_property
 
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.checkpoint import Checkpoint, plain_path
 from ..errors import LoadError, RequestError
-from .recipe import BERTS, ROBERTAS, Recipe, kind_of
+from .kinds import BERTS, ROBERTAS, kind_of
+from .recipe import Recipe
 from .texts import CASE, DOCUMENT, INSTRUCTION, JUDGE, Frame, Text, share, tokenize
 
 MAX_CAUSAL_TOKENS = 8192  # the keys and values of so many are counted as part of the model
@@ -19,15 +23,15 @@ class EncoderCheckpoint:
     def __init__(self, name: str) -> None:
         self.files = files = Checkpoint(name)
         self.name, self.folder, self.config = files.name, files.folder, files.config
-        if not (kind := kind_of(self.folder)):
+        if not (kind := kind_of(files)):
             raise LoadError(f"{name} is not a BERT, XLM-RoBERTa or Qwen3 encoder")
         self.kind = kind
         self.is_causal = self.config["model_type"] not in BERTS
         self._asks = self.is_causal and kind == "rerank"
         with files.reading("modules"):
             self.recipe = Recipe(self.folder, kind, self.is_causal)
-        with files.reading("tokenizer"):
-            stock = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        with files.reading("tokenizer"), plain_path(self.folder) as folder:
+            stock = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._tokenizer: Tokenizer = stock.backend_tokenizer
             self._tokenizer.no_padding()
             self._tokenizer.no_truncation()
@@ -75,6 +79,19 @@ class EncoderCheckpoint:
         """Say whether these ids have the control tokens that the tokenizer puts around text."""
         return self._frame.inside(tokens) is not None
 
+    def never_writes(self, tokens: Collection[int]) -> bool:
+        """Say whether one of these ids is the tokenizer's for no text at all."""
+        vocab = range(self.config["vocab_size"])
+        return any(token not in vocab or token in self._unused for token in tokens)
+
+    @cached_property
+    def _unused(self) -> set[int]:
+        """The places that BERT's vocabularies keep free. Their names split into other tokens."""
+        vocabulary = self._tokenizer.get_vocab().items()
+        spare = {name: token for name, token in vocabulary if re.fullmatch(r"\[unused\d+]", name)}
+        spelled = self._tokenize(list(spare))
+        return set(spare.values()) - {token for tokens in spelled for token in tokens}
+
     def texts(
         self, inputs: Sequence[str | list[int]], prompt: str | None = None, cut: int | None = None
     ) -> list[Text]:
@@ -114,11 +131,13 @@ class EncoderCheckpoint:
             query = prompt + query
         first, *seconds = self._tokenize([query, *documents])
         room, texts, total = self._room(cut), [], 0
-        for index, second in enumerate(second[:document_tokens] for second in seconds):
+        for index, second in enumerate(seconds):
+            whole, second = len(first) + len(second), second[:document_tokens]
             if len(first) + len(second) > room and cut is None:
                 raise self._too_long(f"the query with documents[{index}]", f"documents[{index}]")
             kept = share(room, len(first), len(second))
-            texts.append(self._frame.around(first[: kept[0]], second[: kept[1]]))
+            pair = self._frame.around(first[: kept[0]], second[: kept[1]])
+            texts.append(replace(pair, is_cut=len(pair) < whole + self._frame.size))
             if (total := total + len(texts[-1])) > MAX_PAIRED_TOKENS:
                 problem = f"the pairs have more than {MAX_PAIRED_TOKENS:,} tokens together"
                 raise RequestError(problem, "documents")
@@ -139,9 +158,10 @@ class EncoderCheckpoint:
         return self._frame.inside(tokens) or []
 
     def _too_long(self, what: str, param: str) -> RequestError:
+        flag = ", or start the server with --truncate" if self.kind == "embedding" else ""
         return RequestError(
-            f"{what} has more than the {self.context} tokens that {self.name} reads. Split it, send"
-            ' "truncate": true, or start the server with --truncate',
+            f"{what} has more than the {self.context} tokens that {self.name} reads. Split it, or"
+            f' send "truncate": true{flag}',
             param,
             "context_length_exceeded",
         )

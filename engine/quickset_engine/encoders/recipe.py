@@ -6,8 +6,6 @@ from typing import Any, Literal
 
 Kind = Literal["embedding", "rerank"]
 
-ROBERTAS = "xlm-roberta", "roberta", "camembert"
-BERTS = "bert", *ROBERTAS
 # The older form of a pooling config has a flag for each mode. Vectors are joined in this order.
 POOLING_FLAGS = {
     "cls": "cls_token",
@@ -19,46 +17,32 @@ POOLING_FLAGS = {
 }
 
 
-def kind_of(folder: Path) -> Kind | None:
-    """Tell an encoder's kind from its files. Anything else has none."""
-    try:
-        config = _read(folder / "config.json")
-        family, modules = config["model_type"], dict(_modules(folder))
-        is_classifier = "ForSequenceClassification" in str(config.get("architectures"))
-    except (OSError, ValueError, LookupError, TypeError):
-        return None
-    if family in BERTS:
-        return "rerank" if is_classifier else "embedding"
-    if family != "qwen3":
-        return None
-    # A converted Qwen3 encoder has the very files of a chat model. Only its name tells.
-    name = (folder.parent.parent if folder.parent.name == "snapshots" else folder).name.lower()
-    if is_classifier or "LogitScore" in modules or "qwen3-reranker" in name:
-        return "rerank"
-    return "embedding" if "Pooling" in modules or "qwen3-embedding" in name else None
+class MissingFile(ValueError):
+    """A file is absent without which the vectors would be a guess."""
 
 
 class Recipe:
     def __init__(self, folder: Path, kind: Kind, is_causal: bool) -> None:
-        inputs = _read(folder / "sentence_bert_config.json")
+        inputs = read_json(folder / "sentence_bert_config.json")
         self.max_tokens: int | None = inputs.get("max_seq_length")
         self.lowers = bool(inputs.get("do_lower_case"))
-        settings = _read(folder / "config_sentence_transformers.json")
+        settings = read_json(folder / "config_sentence_transformers.json")
         self.prompts: dict[str, str] = settings.get("prompts") or {}
         self.default_prompt = self.prompts.get(settings.get("default_prompt_name"), "")
 
-        self.pooling = ["lasttoken" if is_causal else "cls" if kind == "rerank" else "mean"]
+        # Only a BERT embedder has a choice of pooling, and its files must state it.
+        self.pooling = ["lasttoken"] if is_causal else ["cls"] if kind == "rerank" else []
         self.pools_prompt = True
         self.answers: list[int] = []  # a causal reranker's tokens for yes, and for no
         # What follows the pooling: "Dense" or "Normalize", with its folder and its config.
         self.stages: list[tuple[str, Path, dict[str, Any]]] = []
-        for name, path in _modules(folder):
-            config = _read(path / "config.json")
+        for name, path in modules_in(folder):
+            config = read_json(path / "config.json")
             if name == "Pooling" and config:  # a converted model may have lost its subfolders
                 self.pooling = _pooling(config)
                 self.pools_prompt = config.get("include_prompt", True)
-            elif name == "Pooling" and not is_causal:
-                raise ValueError(f"{path.name}/config.json, which says how to pool, is missing")
+            elif name == "Dense" and not config:
+                raise MissingFile(f"{path.name}/config.json, which describes a layer, is missing")
             elif name == "LogitScore":
                 answers = config.get("true_token_id"), config.get("false_token_id")
                 self.answers = [token for token in answers if token is not None]
@@ -66,6 +50,10 @@ class Recipe:
                 self.stages.append((name, path, config))
             elif name not in ("Transformer", "Pooling"):
                 raise ValueError(f"its {name} module is not supported")
+        if not self.pooling:
+            listed = [path.name for name, path in modules_in(folder) if name == "Pooling"]
+            file = f"{listed[0]}/config.json" if listed else "modules.json"
+            raise MissingFile(f"{file}, which says how to pool, is missing")
         if is_causal and self.pooling != ["lasttoken"]:
             raise ValueError("a causal model must pool its last token")
 
@@ -76,10 +64,11 @@ def _pooling(config: dict[str, Any]) -> list[str]:
     return [modes] if isinstance(modes, str) else list(modes)
 
 
-def _modules(folder: Path) -> list[tuple[str, Path]]:
-    listed = _read(folder / "modules.json")
+def modules_in(folder: Path) -> list[tuple[str, Path]]:
+    """Return the class name and the folder of each module, in the order in which they run."""
+    listed = read_json(folder / "modules.json")
     return [(module["type"].rpartition(".")[2], folder / module["path"]) for module in listed]
 
 
-def _read(path: Path) -> Any:
+def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes()) if path.is_file() else {}

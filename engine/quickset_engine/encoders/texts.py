@@ -29,6 +29,7 @@ class Text:
     tokens: NDArray[np.int32]
     second: int | None = None  # where BERT's second segment starts
     unpooled: int = 0  # so many first tokens are a prompt that the pooling leaves out
+    is_cut: bool = False  # whether a pair has lost the end of either text
 
     def __len__(self) -> int:
         return len(self.tokens)

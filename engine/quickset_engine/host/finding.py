@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from .. import encoders
 from ..checkpoints import Checkpoint, library
 from ..errors import LoadError
 from ..loading import catalog
-from ..loading.plan import download
+from ..loading.plan import LoadPlan, download
 from ..options import Options
 from .encoder import EncoderModel
 from .language import LanguageModel
@@ -22,8 +22,23 @@ log = logging.getLogger(__name__)
 ALL = "all"
 
 
-def kind_of(folder: Path) -> Kind | None:
-    return encoders.kind_of(folder) or ("language" if library.is_language_model(folder) else None)
+def kind_of(checkpoint: Checkpoint) -> Kind:
+    """Say what a checkpoint is served as, or raise a `LoadError` that says why it cannot be.
+
+    The weights need not be here, and their size is no reason.
+    """
+    if kind := encoders.kind_of(checkpoint):
+        return kind
+    name = checkpoint.name
+    if library.is_drafter(checkpoint):
+        raise LoadError(f"{name} is a drafter: neither a language model nor an encoder")
+    try:
+        LoadPlan.alone(checkpoint.without_weights(), Options())
+    except LoadError:
+        LoadPlan.alone(checkpoint, Options())  # the weights' headers have the last word
+    if checkpoint.is_whole and not library.has_tokenizer(checkpoint):
+        raise LoadError(f"{name} has no tokenizer: it is neither a language model nor an encoder")
+    return "language"
 
 
 def find_models(
@@ -31,9 +46,9 @@ def find_models(
 ) -> list[Model]:
     """Return the default model and then the others, downloading those that are named."""
     others = find_offered(options, offer, folders)
-    is_encoder = encoders.kind_of(catalog.find(default, config_only=True).folder)
+    is_encoder = encoders.kind_of(_described(default))
     found = catalog.find(default) if is_encoder else download(default, options)
-    kind: Kind = encoders.kind_of(found.folder) or "language"  # its other files may yet say so
+    kind: Kind = encoders.kind_of(found) or "language"  # its other files may yet say so
     served = LanguageModel if kind == "language" else EncoderModel
     return _distinct([served(found.name, default, found.folder, kind, options), *others])
 
@@ -47,26 +62,46 @@ def find_offered(options: Options, offer: Sequence[str], folders: Sequence[Path]
         if not (found := list(_under(root.resolve(), options))):
             log.warning("%s holds no model that can be served. GGUF files are left out", root)
         models += found
-    for name in [repo.repo_id for repo in library.cached_repositories()] if ALL in offer else ():
-        if (folder := library.downloaded(name)) and (kind := kind_of(folder)):
-            models.append(_offered(name, name, folder, kind, options))
+    for entry in library.entries() if ALL in offer else ():
+        for cached in entry.models():
+            with _left_out_if_refused():
+                kind = kind_of(cached)
+                models.append(_offered(cached.name, cached.name, cached.folder, kind, options))
     return models
 
 
+def _described(source: str) -> Checkpoint:
+    """Open a checkpoint with the files that tell its kind, and download no weights."""
+    found = catalog.find(source, config_only=True)
+    try:
+        encoders.kind_of(found)
+    except encoders.Incomplete:  # transformers alone does not download an embedder's pooling
+        library.complete(found)
+    return found
+
+
 def _named(source: str, options: Options) -> Model:
+    if not (found := _described(source)).is_whole:
+        kind_of(found)  # a refusal comes before the download
     found = catalog.find(source)
-    if not (kind := kind_of(found.folder)):
-        raise LoadError(f"{source} is neither a language model nor an encoder that can be served")
     is_folder = found.folder == Path(source).expanduser()
     name = found.folder.absolute().name if is_folder else found.name
-    return _offered(name, source, found.folder, kind, options)
+    return _offered(name, source, found.folder, kind_of(found), options)
 
 
 def _under(root: Path, options: Options) -> Iterator[Model]:
     for folder in library.folders_under(root):
-        if kind := kind_of(folder):
-            name = root.name if folder == root else folder.relative_to(root).as_posix()
-            yield _offered(name, str(folder), folder, kind, options)
+        name = root.name if folder == root else folder.relative_to(root).as_posix()
+        with _left_out_if_refused():
+            yield _offered(name, str(folder), folder, kind_of(Checkpoint(str(folder))), options)
+
+
+@contextmanager
+def _left_out_if_refused() -> Iterator[None]:
+    try:
+        yield
+    except LoadError as error:
+        log.info("Not offered: %s", error)
 
 
 def _offered(name: str, source: str, folder: Path, kind: Kind, options: Options) -> Model:
@@ -92,4 +127,10 @@ def _distinct(models: Iterable[Model]) -> list[Model]:
             model.name = str(model.folder)
         if (first := kept.setdefault(model.folder.resolve(), model)) is not model:
             first.aliases += model.aliases
+    for model in kept.values():  # a revision is named only to tell it from another
+        repository = model.name.partition("@")[0]
+        is_alone = sum(m.name.partition("@")[0] == repository for m in kept.values()) == 1
+        if is_alone and repository != model.name and not Path(model.source).expanduser().is_dir():
+            model.name = repository
+            model.aliases.insert(0, repository)
     return list(kept.values())

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..checkpoints import Checkpoint
-from ..checkpoints.locating import NotFound
+from ..checkpoints.hub import NotFound
 
 _DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 
@@ -49,7 +49,7 @@ DEFAULT_MODEL = default_model(sys.platform, platform.machine())
 
 def repository(name: str) -> str:
     """Return the repository that a short name stands for. Any other name stands for itself."""
-    return MODELS.get(name.lower(), name)
+    return MODELS.get(name.strip().lower(), name)
 
 
 def find(name: str, config_only: bool = False) -> Checkpoint:
@@ -96,6 +96,6 @@ def _weights(name: str) -> list[str]:
     path = Path(name).resolve() if Path(name).name in ("", "..") else Path(name)
     if path.parent.name == "snapshots":  # in Hugging Face's cache: models--owner--name/snapshots/x
         path = path.parent.parent
-    text = re.sub(r"mixed(_\d)+", "", path.name.split("--")[-1].lower())
+    text = re.sub(r"mixed(_\d)+", "", path.name.split("--")[-1].partition("@")[0].lower())
     words = re.findall(r"[^-_ ]+", re.sub(r"(?<=\d)[-_](?=bit)", "", text))
     return [word for word in words if not (word in MAKERS or STORAGE.fullmatch(word))]

@@ -3,9 +3,17 @@
 from typing import Annotated
 
 import typer
-from huggingface_hub import CachedRepoInfo
 
-from quickset_engine.api import LoadError, LoadPlan, Options, catalog, kind_of, library, size_text
+from quickset_engine.api import (
+    LoadError,
+    LoadPlan,
+    Options,
+    catalog,
+    kind_of,
+    library,
+    size_text,
+    usage,
+)
 
 from . import options as flags
 
@@ -17,39 +25,41 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 
 
 def pull(name: Name, drafter: flags.Drafter = "auto", memory: flags.Memory = None) -> None:
-    """Download a model, and the drafter that would serve with it."""
-    found = catalog.find(name)
-    kind = kind_of(found.folder)
-    typer.echo(f"{found.name} is in {found.folder}{'' if kind else '. It cannot be served alone'}")
-    if kind != "language":
-        return
-    plan = LoadPlan.alone(found, Options(drafter=drafter, memory=memory))
-    if not plan.memory.capacity:
-        typer.echo("It does not fit this machine's memory as it is; see `quickset fit`", err=True)
-    _, draft = plan.with_drafter().settle(lambda drafter: drafter.checkpoint)
+    """Download or update a model, and the drafter that would serve with it."""
+    with library.updating():
+        is_drafter = library.is_drafter(described := catalog.find(name, config_only=True))
+        if not is_drafter:
+            kind_of(described)  # a refusal comes before the download
+        found = catalog.find(name)
+        typer.echo(f"{found.name} is in {found.folder}")
+        if is_drafter or not library.has_tokenizer(found):
+            typer.echo("It cannot be served alone")
+            return
+        if kind_of(found) != "language":
+            return
+        plan = LoadPlan.alone(found, Options(drafter=drafter, memory=memory))
+        if not plan.memory.capacity:
+            advice = "It does not fit this machine's memory as it is; see `quickset fit`"
+            typer.echo(advice, err=True)
+        _, draft = plan.with_drafter().settle(lambda drafter: drafter.checkpoint)
     if draft and draft.name != found.name:
         typer.echo(f"Its drafter {draft.name} is in {draft.folder}")
 
 
-def rm(names: Names, yes: Yes = False) -> None:
-    """Delete downloaded models."""
-    doomed = {repo.repo_id: repo for repo in map(_cached, names)}.values()
+def rm(names: Names, yes: Yes = False, home: flags.Home = None) -> None:
+    """Delete downloaded models, and their conversations in the disk cache."""
+    home = flags.parse_home(home)
+    doomed = dict.fromkeys(library.entry_of(catalog.repository(name)) for name in names)
     typer.echo("This deletes from the Hugging Face cache, which other programs share:")
-    for repo in doomed:
-        typer.echo(f"  {repo.repo_id}, {size_text(repo.size_on_disk)}, in {repo.repo_path}")
+    for entry in doomed:
+        typer.echo(f"  {entry.id}, {size_text(entry.nbytes)}, in {entry.path}")
+    typer.echo(f"Their conversations in the disk cache, under {home}, go too.")
     if not yes:
         typer.confirm("Delete?", abort=True)
-    for repo in doomed:
-        library.delete(repo)
-        typer.echo(f"Deleted {repo.repo_id}")
-
-
-def _cached(name: str) -> CachedRepoInfo:
-    wanted, repos = catalog.repository(name).lower(), library.cached_repositories()
-    found = [repo for repo in repos if repo.repo_id.lower() == wanted]
-    found = found or [repo for repo in repos if repo.repo_id.lower().endswith(f"/{wanted}")]
-    if len(found) > 1:
-        raise LoadError(f"{name} could be {' or '.join(repo.repo_id for repo in found)}")
-    if not found:
-        raise LoadError(f"{name} is not in the Hugging Face cache; `quickset models` lists what is")
-    return found[0]
+    for entry in doomed:
+        try:
+            usage.clear(home, entry.id)  # first, because a model that is gone cannot be named again
+        except OSError as error:
+            raise LoadError(f"cannot clear the disk cache: {error}") from error
+        entry.delete()
+        typer.echo(f"Deleted {entry.id}")

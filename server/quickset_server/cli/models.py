@@ -38,14 +38,21 @@ def models() -> None:
     if downloaded := list(_downloaded()):
         typer.echo()
         _print([("DOWNLOADED", "KIND", "FITS", "ON DISK"), *downloaded])
+    if any(kind == "partial" for _, kind, *_ in downloaded):
+        typer.echo("\n`quickset pull` resumes a partial download, and `quickset rm` deletes it.")
 
 
 def _downloaded() -> Iterator[tuple[str, ...]]:
-    for repo in library.cached_repositories():
-        if folder := library.downloaded(repo.repo_id):
-            kind = kind_of(folder) or "other"
-            fits = _fits(repo.repo_id) if kind == "language" else ""
-            yield repo.repo_id, kind, fits, size_text(repo.size_on_disk)
+    for entry in library.entries():
+        size, whole = size_text(entry.nbytes), entry.models()
+        if entry.is_begun and not whole:
+            yield entry.id, "partial", "", size
+        for checkpoint in whole:
+            kind = "other"
+            with suppress(LoadError):
+                kind = kind_of(checkpoint)
+            yield checkpoint.name, kind, _fits(checkpoint.name) if kind == "language" else "", size
+            size = ""  # it is that of all revisions
 
 
 def _print(rows: Sequence[Sequence[str]]) -> None:

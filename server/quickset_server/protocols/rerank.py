@@ -3,7 +3,7 @@
 import uuid
 from typing import Annotated, Any
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -20,13 +20,22 @@ from .encoding import Count, EncoderRequest
 MAX_DOCUMENTS = 10_000  # as Cohere has it
 
 
+def _all(value: Any) -> Any:
+    """Clients of vLLM and Infinity write 0 or -1 for no limit."""
+    return None if value in (0, -1) else value
+
+
 class RerankRequest(EncoderRequest):
     query: Annotated[str, Field(min_length=1)]
     documents: Annotated[list[Any], Field(max_length=MAX_DOCUMENTS)]
-    top_n: Count = Field(None, validation_alias=AliasChoices("top_n", "top_k"))
-    return_documents: bool = True
+    top_n: Annotated[Count, BeforeValidator(_all)] = Field(
+        None, validation_alias=AliasChoices("top_n", "top_k")
+    )
+    return_documents: bool = Field(
+        True, validation_alias=AliasChoices("return_documents", "return_text")
+    )
     rank_fields: Annotated[list[str], Field(min_length=1, max_length=64)] = Field(["text"])
-    max_tokens_per_doc: Count = None
+    max_tokens_per_doc: Annotated[Count, BeforeValidator(_all)] = None
     instruction: str | None = None
 
     def text(self, index: int) -> str:
@@ -43,7 +52,6 @@ class RerankRequest(EncoderRequest):
 class Rerank:
     def __init__(self, services: Services, config: Config) -> None:
         self._services = services
-        self._truncates = config.truncate
 
     async def create(self, http: Request) -> Response:
         body = await read_body(http, RerankRequest)
@@ -60,17 +68,22 @@ class Rerank:
                 "model": service.name,
                 "results": [_result(body, index, scores[index]) for index in best],
                 "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-                "meta": {"tokens": {"input_tokens": tokens}},
+                "meta": {"tokens": {"input_tokens": tokens}} | _warnings(pairs),
             }
 
         return await whole_reply(task, reply(), http)
 
     def _pairs(self, body: RerankRequest, checkpoint: EncoderCheckpoint) -> list[Text]:
         documents = [body.text(index) for index in range(len(body.documents))]
-        cut = body.cut(checkpoint, self._truncates or bool(body.max_tokens_per_doc))
+        cut = body.cut(checkpoint, by_default=True)  # as Cohere and Jina do
         return checkpoint.pairs(
             body.query, documents, body.instruction, cut, body.max_tokens_per_doc
         )
+
+
+def _warnings(pairs: list[Text]) -> Json:
+    count = sum(pair.is_cut for pair in pairs)
+    return {"warnings": [f"{count} of {len(pairs)} pairs were truncated"]} if count else {}
 
 
 def _result(body: RerankRequest, index: int, score: float) -> Json:

@@ -9,6 +9,7 @@ import pytest
 from huggingface_hub import constants
 from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 
+import tiny
 from quickset_engine import LoadError
 from quickset_engine.checkpoints import Checkpoint, locating
 from quickset_engine.loading import catalog
@@ -72,8 +73,7 @@ def test_yarn_lengthens_the_context(copy, changes, context):
 def test_both_spellings_of_rope_give_one_model(copy):
     old = copy("old", rope_scaling=YARN)
     new = copy("new", rope_theta=None, rope_parameters=YARN | {"rope_theta": 1000.0})
-    logits = [lazy_module(Checkpoint(str(f)))(mx.arange(9)[None]) for f in (old, new)]
-    assert mx.array_equal(*logits)
+    assert mx.array_equal(logits(old), logits(new))
 
 
 @pytest.mark.parametrize("name", ["model [8 bit]", "modèle *?"])
@@ -92,21 +92,104 @@ def test_a_cache_that_another_tool_filled_is_served_offline(copy, unfetched):
 
 
 @pytest.mark.parametrize("listed", [[], ["model-00002-of-00002.safetensors"]])
-def test_a_missing_shard_is_fetched_or_named(copy, monkeypatch, listed):
+def test_a_missing_shard_is_named(copy, listed):
     folder = cached(copy, *listed)
     (folder / "model.safetensors").rename(folder / "model-00001-of-00002.safetensors")
     for name in "org/name", str(folder):
         with pytest.raises(LoadError, match="lacks model-00002-of-00002"):
             Checkpoint(name)
 
-    def hub(name, local_files_only, **options):
-        if not local_files_only:
-            (folder / "model-00002-of-00002.safetensors").touch()
-        return download(name, local_files_only=True, **options)
 
-    download = locating.snapshot_download
-    monkeypatch.setattr(locating, "snapshot_download", hub)
-    assert Checkpoint("org/name").folder == folder
+def shard(source, folder, count, index=True, pattern="model-{:05d}-of-{:05d}.safetensors"):
+    """Save the weights of `source` in shards, as a later save into `folder` does."""
+    tensors, places = mx.load(f"{source}/model.safetensors"), {}
+    for number in range(count):
+        names, file = sorted(tensors)[number::count], pattern.format(number + 1, count)
+        mx.save_safetensors(str(folder / file), {name: tensors[name] for name in names})
+        places |= dict.fromkeys(names, file)
+    if index:
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+
+
+def logits(folder):
+    return lazy_module(Checkpoint(str(folder)))(mx.arange(9)[None])
+
+
+@pytest.mark.parametrize(("earlier", "later"), [(2, 3), (3, 2)])
+def test_the_index_decides_among_shards(copy, checkpoint, earlier, later):
+    folder, new = copy(), checkpoint("qwen2", noise=0.1)
+    size = Checkpoint(new).weight_bytes
+    shard(folder, folder, earlier)
+    (folder / "model.safetensors").rename(folder / "model copy.safetensors")
+    shard(new, folder, later)
+    next(folder.glob(f"*-of-0000{earlier}.*")).unlink()
+    assert mx.array_equal(logits(folder), logits(new))
+    assert Checkpoint(str(folder)).weight_bytes == pytest.approx(size, rel=0.01)
+
+
+def test_an_earlier_save_never_stands_in(copy, checkpoint):
+    folder = copy()
+    shard(folder, folder, 2)
+    (folder / "model.safetensors").unlink()
+    shard(checkpoint("qwen2", noise=0.1), folder, 3)
+    (folder / "model-00002-of-00003.safetensors").unlink()
+    with pytest.raises(LoadError, match="lacks model-00002-of-00003"):
+        Checkpoint(str(folder))
+    (folder / "model.safetensors.index.json").unlink()
+    with pytest.raises(LoadError, match="several saves"):
+        Checkpoint(str(folder))
+
+
+@pytest.mark.parametrize("layout", ["stale index", "own names", "single", "extra"])
+def test_other_layouts_of_weights(copy, checkpoint, layout):
+    folder, source = copy(), checkpoint("qwen2")
+    if layout == "single":  # it outranks an index, as in transformers
+        shard(checkpoint("qwen2", noise=0.1), folder, 2)
+    elif layout == "extra":
+        tensors = mx.load(f"{source}/model.safetensors")
+        mx.save_safetensors(str(folder / "model-tower.safetensors"), dict([tensors.popitem()]))
+        mx.save_safetensors(str(folder / "model.safetensors"), tensors)
+    else:
+        (folder / "model.safetensors").unlink()
+        shard(source, folder, 3, pattern="layers-{}.safetensors")
+    if layout == "stale index":
+        for path in folder.glob("layers-*"):
+            path.unlink()
+        shard(source, folder, 2, index=False)
+    assert mx.array_equal(logits(folder), logits(source))
+
+
+def test_a_clone_without_git_lfs_is_told_the_cure(copy):
+    (weights := copy() / "model.safetensors").write_text("version https://git-lfs.github.com/spec")
+    with pytest.raises(LoadError, match="git lfs pull"):
+        Checkpoint(str(weights.parent))
+
+
+@pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
+def test_a_processors_template_serves_where_the_tokenizer_has_none(copy, file):
+    folder, chat = copy(), [{"role": "user", "content": "a"}]
+
+    def rendered():
+        return Checkpoint(str(folder)).tokenizer.apply_chat_template(chat, tokenize=False)
+
+    own = rendered()
+    (folder / file).write_text(json.dumps({"chat_template": "Q: {{ messages[0].content }}"}))
+    assert rendered() == own
+    settings = folder / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"chat_template": None}))
+    assert rendered() == "Q: a"
+    assert Checkpoint(str(folder)).tokenizer.has_chat_template
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_that_windows_saved_read_the_same(copy, checkpoint, encoding):
+    folder, chat = copy(), [{"role": "user", "content": "a"}]
+    (folder / "chat_template.jinja").write_text(tiny.TEMPLATE)
+    for path in *folder.glob("*.json"), *folder.glob("*.jinja"):
+        path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    saved, clean = Checkpoint(str(folder)), Checkpoint(checkpoint("qwen2"))
+    assert saved.tokenizer.apply_chat_template(chat) == clean.tokenizer.apply_chat_template(chat)
+    assert mx.array_equal(logits(folder), logits(clean.folder))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from quickset_engine import LoadError, Options, RequestError
+from quickset_engine.checkpoints import Checkpoint
 from quickset_engine.encoders import Encoder, EncoderCheckpoint, bert, kind_of
 from quickset_engine.encoders.texts import QUESTION
 
@@ -115,10 +116,62 @@ def test_the_older_form_of_pooling_is_read(tmp_path):
     assert EncoderCheckpoint(folder).recipe.pooling == ["cls"]
 
 
+def kind(folder):
+    return kind_of(Checkpoint(str(folder)))
+
+
 def test_kinds(checkpoint, tmp_path):
-    assert {kind_of(FIXTURES / name) for name in EXPECTED["vectors"]} == {"embedding"}
-    assert {kind_of(FIXTURES / name) for name in EXPECTED["scores"]} == {"rerank"}
-    assert kind_of(Path(checkpoint("qwen3"))) is kind_of(tmp_path) is None
+    assert {kind(FIXTURES / name) for name in EXPECTED["vectors"]} == {"embedding"}
+    assert {kind(FIXTURES / name) for name in EXPECTED["scores"]} == {"rerank"}
+    assert kind(checkpoint("qwen3")) is None
+    tuned = edited("bert", tmp_path, "config.json", architectures=["BertForSequenceClassification"])
+    assert kind(tuned) == "embedding"
+
+
+@pytest.mark.parametrize("lost", ["modules.json", "1_Pooling/config.json", "2_Dense/config.json"])
+def test_pooling_is_never_guessed(tmp_path, lost):
+    folder = edited("bert", tmp_path, "config.json")
+    (tmp_path / lost).unlink()
+    with pytest.raises(LoadError, match=f"{lost}, which .* is missing. Use the original"):
+        EncoderCheckpoint(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "changes", "cause"),
+    [
+        ("bert", "config.json", {"architectures": ["HF_ColBERT"]}, "ColBERT"),
+        ("bert", "config_sentence_transformers.json", {"model_type": "ColBERT"}, "ColBERT"),
+        (
+            "bert-reranker",
+            "config.json",
+            {"architectures": ["BertForTokenClassification"]},
+            "token",
+        ),
+        ("bert-reranker", "config.json", {"id2label": dict.fromkeys("012", "x")}, "3 labels"),
+        ("qwen3", "config.json", {"model_type": "qwen2"}, "an embedder of the family qwen2"),
+        ("qwen3", "config.json", {"is_causal": False}, "both ways"),
+        ("qwen3", "1_Pooling/config.json", {"pooling_mode": "mean"}, "last token"),
+    ],
+)
+def test_a_look_alike_is_refused(tmp_path, name, file, changes, cause):
+    with pytest.raises(LoadError, match=cause):
+        kind(edited(name, tmp_path, file, **changes))
+
+
+@pytest.mark.parametrize("architecture", ["LlamaModel", "LlamaForSequenceClassification"])
+def test_a_decoder_that_writes_no_text_is_no_language_model(checkpoint, architecture):
+    (found := Checkpoint(checkpoint())).config["architectures"] = [architecture]
+    with pytest.raises(LoadError, match="llama"):
+        kind_of(found)
+
+
+def test_berts_spare_ids_are_never_written(tmp_path):
+    stored = json.loads((FIXTURES / "bert" / "tokenizer.json").read_text())["model"]
+    _, spare = stored["vocab"].popitem()
+    stored["vocab"]["[unused0]"] = spare
+    checkpoint = EncoderCheckpoint(edited("bert", tmp_path, "tokenizer.json", model=stored))
+    assert checkpoint.never_writes([5, spare])
+    assert not checkpoint.never_writes(range(spare))
 
 
 def test_a_form_that_would_run_wrongly_is_refused(best_backend, tmp_path):

@@ -67,8 +67,10 @@ def test_auto_shrinks_or_drops_a_drafter_that_would_starve_the_context(
 
 
 def test_what_cannot_fit_is_refused_before_its_download(folders, home, monkeypatch):
-    monkeypatch.setattr(locating, "_fetch_config", lambda _: Path(folders["large"]))
-    monkeypatch.setattr(locating, "_fetch", lambda *_: pytest.fail("it began to download"))
+    def fetch(_, config_only):
+        return Path(folders["large"]) if config_only else pytest.fail("it began to download")
+
+    monkeypatch.setattr(locating, "_fetch", fetch)
     with pytest.raises(LoadError, match=r"the weights take 15\.\d GB"):
         Engine("some/model", Options(home=home, memory=10**10))
     with pytest.raises(LoadError, match="the weights take"):
