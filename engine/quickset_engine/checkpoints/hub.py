@@ -4,7 +4,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -131,6 +131,18 @@ class Repository:
             (written := self.entry / f"{uuid.uuid4().hex}.ref").write_text(commit)
             written.replace(ref)
 
+    def discard_remains(self) -> None:
+        """Delete unfinished files that no process is writing, unless another branch needs them."""
+        if [ref.name for ref in self.entry.glob("refs/*")] == [self.revision]:
+            for path in self.entry.glob("blobs/*.incomplete"):
+                with suppress(OSError), self._locked(path.name.partition(".")[0], timeout=0.1):
+                    path.unlink()
+
+    def _locked(self, blob: str, timeout: float | None = None) -> AbstractContextManager[object]:
+        """Take the lock that the hub's own client holds while it downloads a file."""
+        (locks := self.entry.parent / ".locks" / self.entry.name).mkdir(parents=True, exist_ok=True)
+        return WeakFileLock(locks / f"{blob}.lock", timeout=timeout)
+
     def _fetch_file(self, commit: str, name: str) -> None:
         hf_hub_download(self.id, name, revision=commit, cache_dir=self.cache)
 
@@ -143,9 +155,7 @@ class Repository:
             transfers = {file.path: self._transfer(commit, file, advance) for file in files}
             self._require_room(list(transfers.values()))
             for name, transfer in transfers.items():
-                lock = self.entry.parent / ".locks" / self.entry.name / transfer.target.name
-                lock.parent.mkdir(parents=True, exist_ok=True)
-                with WeakFileLock(f"{lock}.lock"):  # the one that the hub's client takes
+                with self._locked(transfer.target.name):
                     if transfer.target.exists():
                         advance(transfer.size)
                     else:

@@ -92,6 +92,8 @@ def _fetch(repository: Repository, config_only: bool) -> Path:
     # An update takes effect when it is whole, so that one that stops leaves a model that works.
     if folder.is_dir() and (not cached or is_whole(folder)):
         repository.point_to(commit)
+    if is_whole(folder):
+        repository.discard_remains()
     return folder
 
 

@@ -111,13 +111,12 @@ class Transfer:
             hf_raise_for_status(response)
             if response.status_code != 206 and end - start < self.size:
                 raise NoRanges
-            with part.open("ab") as file:
-                for chunk in response.iter_bytes():
-                    if self._stopped.is_set():
-                        return
+            for chunk in response.iter_bytes():
+                if self._stopped.is_set():
+                    return
+                with part.open("ab") as file:
                     file.write(chunk)
-                    file.flush()
-                    self.advance(len(chunk))
+                self.advance(len(chunk))
 
 
 def _length(path: Path) -> int:

@@ -44,12 +44,12 @@ class EncoderCheckpoint:
                 self._frame = Frame.of(self._tokenizer, is_pair=kind == "rerank")
         # RoBERTa numbers its positions from after its padding token.
         is_roberta = self.config["model_type"] in ROBERTAS
-        self.first_position: int = self.config.get("pad_token_id", 1) + 1 if is_roberta else 0
-        positions = files.context - self.first_position
-        trained = self.recipe.max_tokens or stock.model_max_length
-        self.context = int(
-            min(positions, trained, MAX_CAUSAL_TOKENS if self.is_causal else trained)
-        )
+        with files.reading("longest input"):
+            self.first_position: int = self.config.get("pad_token_id", 1) + 1 if is_roberta else 0
+            trained = int(self.recipe.max_tokens or stock.model_max_length)
+            self.context = min(files.context - self.first_position, trained)
+        if self.is_causal:
+            self.context = min(self.context, MAX_CAUSAL_TOKENS)
 
     @property
     def nbytes(self) -> int:

@@ -1,16 +1,27 @@
 """Tells embedders and rerankers from language models, and from look-alikes that are neither."""
 
 import re
+from collections.abc import Collection
 
 from ..checkpoints import Checkpoint
 from ..errors import LoadError
-from .recipe import Kind, MissingFile, Recipe, modules_in, read_json
+from .recipe import (
+    QWEN3_EMBEDDER,
+    QWEN3_RERANKER,
+    Kind,
+    MissingFile,
+    Recipe,
+    modules_in,
+    read_json,
+    title_of,
+)
 
 ROBERTAS = "xlm-roberta", "roberta", "camembert"
 BERTS = "bert", *ROBERTAS
 FAMILIES = "Embedders and rerankers must be of the families BERT, XLM-RoBERTa or Qwen3"
-OTHER_TASKS = {  # by a pattern in the name of the model's class
-    "ColBERT": "a ColBERT model, which gives a vector for each token",
+CLASSIFIER = "ForSequenceClassification"
+RELEVANCE = re.compile(r"label|relevan|^(yes|true|1)$", re.IGNORECASE)  # in a reranker's labels
+HEADS = {  # by a pattern in the name of the model's class
     "ForTokenClassification": "a token classifier",
     "ForQuestionAnswering|ForMultipleChoice": "a model that picks answers from a text",
     "RewardModel": "a reward model",
@@ -36,36 +47,45 @@ def kind_of(checkpoint: Checkpoint) -> Kind | None:
 
 
 def _kind(checkpoint: Checkpoint) -> Kind | None:
-    name, folder, config = checkpoint.name, checkpoint.folder, checkpoint.config
+    name, config = checkpoint.name, checkpoint.config
     family, classes = config.get("model_type"), str(config.get("architectures"))
-    modules = dict(modules_in(folder))
-    saved_as = read_json(folder / "config_sentence_transformers.json").get("model_type")
-    is_per_token = "Dense" in modules and "Pooling" not in modules and saved_as != "CrossEncoder"
-    if is_per_token or saved_as == "ColBERT":
-        classes = "ColBERT"
-    for pattern, what in OTHER_TASKS.items():
-        if re.search(pattern, classes) and (pattern == "ColBERT" or "Pooling" not in modules):
-            raise LoadError(f"{name} is {what}. Use a language model, an embedder or a reranker")
-
-    is_classifier = "ForSequenceClassification" in classes and "Pooling" not in modules
-    if is_classifier and (labels := len(config.get("id2label") or ())) > 2:
-        raise LoadError(f"{name} is a classifier with {labels} labels, and a reranker has 1 or 2")
+    modules = dict(modules_in(checkpoint.folder))
+    if task := _other_task(checkpoint, modules):
+        raise LoadError(f"{name} is {task}. Use a language model, an embedder or a reranker")
+    is_classifier = CLASSIFIER in classes and "Pooling" not in modules
     if family in BERTS:
         return "rerank" if is_classifier else "embedding"
 
     # A converted Qwen3 encoder has the very files of a chat model. Only its name tells.
-    title = (folder.parent.parent if folder.parent.name == "snapshots" else folder).name.lower()
-    title = title if family == "qwen3" else ""
-    kind: Kind | None = None
-    if is_classifier or "LogitScore" in modules or "qwen3-reranker" in title:
+    title = title_of(checkpoint.folder) if family == "qwen3" else ""
+    kind: Kind
+    if is_classifier or "LogitScore" in modules or QWEN3_RERANKER in title:
         kind = "rerank"
-    elif "Pooling" in modules or "qwen3-embedding" in title:
+    elif "Pooling" in modules or QWEN3_EMBEDDER in title:
         kind = "embedding"
     elif f"'{family}model'".replace("_", "") in classes.lower().replace("_", ""):
         raise LoadError(f"{name} is a {family} model without a head, so it writes no text")
-    if kind and family != "qwen3":
+    else:
+        return None
+    if family != "qwen3":
         what = "an embedder" if kind == "embedding" else "a classifier or reranker"
         raise LoadError(f"{name} is {what} of the family {family}. {FAMILIES}")
-    if kind and (config.get("use_bidirectional_attention") or config.get("is_causal") is False):
+    if config.get("use_bidirectional_attention") or config.get("is_causal") is False:
         raise LoadError(f"{name} attends both ways, which is not supported for {family}")
     return kind
+
+
+def _other_task(checkpoint: Checkpoint, modules: Collection[str]) -> str | None:
+    """Say what a model is, if it was trained for a task that no route serves."""
+    folder, classes = checkpoint.folder, str(checkpoint.config.get("architectures"))
+    saved_as = read_json(folder / "config_sentence_transformers.json").get("model_type")
+    if "ColBERT" in f"{classes} {saved_as}" or ("Dense" in modules and "Pooling" not in modules):
+        return "a ColBERT model, which gives a vector for each token"
+    if "Pooling" in modules:  # it was tuned from the class that its config names
+        return None
+    if CLASSIFIER not in classes:
+        return next((task for head, task in HEADS.items() if re.search(head, classes)), None)
+    labels = [*map(str, (checkpoint.config.get("id2label") or {}).values())]
+    if len(labels) > 2 or (len(labels) == 2 and not any(map(RELEVANCE.search, labels))):
+        return f"a classifier with {len(labels)} labels, such as {labels[0]!r:.40}"
+    return "a reward model" if "reward" in title_of(folder) else None

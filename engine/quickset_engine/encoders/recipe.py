@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 Kind = Literal["embedding", "rerank"]
 
+QWEN3_EMBEDDER, QWEN3_RERANKER = "qwen3-embedding", "qwen3-reranker"
 # The older form of a pooling config has a flag for each mode. Vectors are joined in this order.
 POOLING_FLAGS = {
     "cls": "cls_token",
@@ -23,15 +24,16 @@ class MissingFile(ValueError):
 
 class Recipe:
     def __init__(self, folder: Path, kind: Kind, is_causal: bool) -> None:
-        inputs = read_json(folder / "sentence_bert_config.json")
+        inputs = read_json(min(folder.glob("sentence_*_config.json"), default=folder))
         self.max_tokens: int | None = inputs.get("max_seq_length")
         self.lowers = bool(inputs.get("do_lower_case"))
         settings = read_json(folder / "config_sentence_transformers.json")
         self.prompts: dict[str, str] = settings.get("prompts") or {}
         self.default_prompt = self.prompts.get(settings.get("default_prompt_name"), "")
 
-        # Only a BERT embedder has a choice of pooling, and its files must state it.
-        self.pooling = ["lasttoken"] if is_causal else ["cls"] if kind == "rerank" else []
+        # An embedder's files must state its pooling, unless its name does.
+        is_known = kind == "rerank" or (is_causal and QWEN3_EMBEDDER in title_of(folder))
+        self.pooling = ["lasttoken" if is_causal else "cls"] if is_known else []
         self.pools_prompt = True
         self.answers: list[int] = []  # a causal reranker's tokens for yes, and for no
         # What follows the pooling: "Dense" or "Normalize", with its folder and its config.
@@ -62,6 +64,12 @@ def _pooling(config: dict[str, Any]) -> list[str]:
     flagged = [mode for mode, flag in POOLING_FLAGS.items() if config.get(f"pooling_mode_{flag}")]
     modes = config.get("pooling_mode") or flagged or "mean"
     return [modes] if isinstance(modes, str) else list(modes)
+
+
+def title_of(folder: Path) -> str:
+    """Return the name of the model's folder, or of its repository in the cache, in lower case."""
+    folder = folder.absolute()
+    return (folder.parent.parent if folder.parent.name == "snapshots" else folder).name.lower()
 
 
 def modules_in(folder: Path) -> list[tuple[str, Path]]:

@@ -136,6 +136,14 @@ def test_pooling_is_never_guessed(tmp_path, lost):
         EncoderCheckpoint(folder)
 
 
+def test_only_its_name_vouches_for_a_qwen3_without_pooling(tmp_path):
+    folder = Path(edited("qwen3", tmp_path / "tuned", "config.json"))
+    shutil.rmtree(folder / "1_Pooling")
+    with pytest.raises(LoadError, match="how to pool"):
+        kind(folder)
+    assert kind(folder.rename(tmp_path / "Qwen3-Embedding-4bit")) == "embedding"
+
+
 @pytest.mark.parametrize(
     ("name", "file", "changes", "cause"),
     [
@@ -148,6 +156,7 @@ def test_pooling_is_never_guessed(tmp_path, lost):
             "token",
         ),
         ("bert-reranker", "config.json", {"id2label": dict.fromkeys("012", "x")}, "3 labels"),
+        ("bert-reranker", "config.json", {"id2label": {0: "sad", 1: "glad"}}, "such as 'sad'"),
         ("qwen3", "config.json", {"model_type": "qwen2"}, "an embedder of the family qwen2"),
         ("qwen3", "config.json", {"is_causal": False}, "both ways"),
         ("qwen3", "1_Pooling/config.json", {"pooling_mode": "mean"}, "last token"),

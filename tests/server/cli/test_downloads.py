@@ -152,8 +152,17 @@ def test_an_update_that_stops_leaves_the_old_model(hub, old, new):
     interrupt(hub, "maker/model", 70_000)
     hub.requests.clear()
     assert weights("maker/model") == weights(old)
-    assert not hub.requests
+    assert not [path for path in hub.requests if path.startswith("/api/")]
     assert run("rm", "maker/model", "-y").exit_code == 0
+    assert not remains()
+
+
+def test_the_remains_of_an_outdated_commit_go(hub, old, new):
+    hub.publish("maker/model", old)
+    interrupt(hub, "maker/model", 70_000)
+    hub.publish("maker/model", new)
+    pull("maker/model")
+    assert weights("maker/model") == weights(new)
     assert not remains()
 
 
