@@ -46,8 +46,8 @@ class EncoderCheckpoint:
         is_roberta = self.config["model_type"] in ROBERTAS
         with files.reading("longest input"):
             self.first_position: int = self.config.get("pad_token_id", 1) + 1 if is_roberta else 0
-            trained = int(self.recipe.max_tokens or stock.model_max_length)
-            self.context = min(files.context - self.first_position, trained)
+            trained = float(self.recipe.max_tokens or stock.model_max_length)
+            self.context = int(min(files.context - self.first_position, trained))
         if self.is_causal:
             self.context = min(self.context, MAX_CAUSAL_TOKENS)
 
