@@ -18,7 +18,9 @@ class Status:
         self._started = int(time.time())
 
     async def list_models(self) -> Json:
-        return {"object": "list", "data": [*map(self._card, self._host.models.values())]}
+        cards = [*map(self._card, self._host.models.values())]
+        page = {"first_id": cards[0]["id"], "last_id": cards[-1]["id"], "has_more": False}
+        return {"object": "list", "data": cards, **page}
 
     async def retrieve_model(self, name: str) -> Json:
         return self._card(self._services.find(name, self._host.default.kind))
@@ -37,11 +39,18 @@ class Status:
         return JSONResponse(report, 503 if trouble else 200)
 
     def _card(self, model: ServedModel[Any]) -> Json:
+        """A card has OpenAI's fields, Anthropic's and then Quickset's own."""
         return {
             "id": model.name,
             "object": "model",
             "created": self._started,
             "owned_by": "quickset",
+            "type": "model",
+            "display_name": model.name,
+            "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started)),
+            "lifecycle": "active",
+            "max_input_tokens": model.capacity or model.context,
+            "max_tokens": (model.capacity or model.context) if model.kind == "language" else None,
             "max_model_len": model.context,
             "capacity": model.capacity,
             "kind": model.kind,

@@ -12,6 +12,7 @@ from quickset_engine.api import LoadError, RequestError
 
 log = logging.getLogger(__name__)
 
+RESPONSE_ID = re.compile(r"(_[0-9a-f]{8})[0-9a-f]{24,}")  # a whole one fetches its conversation
 ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -84,7 +85,11 @@ class ApiError(Exception):
 
 async def refuse(request: Request, cause: Exception) -> Response:
     error, path = ApiError.of(cause), request.scope["path"]
-    log.warning("%s %.200r: %d %.300r", request.method, path, error.status, error.for_log())
+    shown = [RESPONSE_ID.sub(r"\1...", text) for text in (path, error.for_log())]
+    log.warning("%s %.200r: %d %.300r", request.method, shown[0], error.status, shown[1])
     request.app.state.metrics.refusals.labels(error.status).inc()
-    body = error.anthropic_body() if path.startswith("/v1/messages") else error.openai_body()
+    is_anthropic = path.startswith("/v1/messages") or (
+        path.startswith("/v1/models") and "anthropic-version" in request.headers
+    )
+    body = error.anthropic_body() if is_anthropic else error.openai_body()
     return JSONResponse(body, error.status, error.headers)

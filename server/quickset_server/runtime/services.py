@@ -18,6 +18,7 @@ from quickset_engine.api import (
 from ..http.errors import ApiError
 from ..http.threads import off_loop
 from .job import Batch
+from .names import named
 from .service import Service
 from .worker import Worker
 
@@ -46,8 +47,8 @@ class Services:
         self._opening = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
     def find(self, name: str, kind: str = "language") -> Model:
-        """A name that no model has means the first of the kind that is wanted."""
-        if known := self._worker.host.find(name):
+        """A name that leaves the choice to the server means the first model of this kind."""
+        if known := named(self._worker.host, name):
             return known
         for model in self._worker.host.models.values():
             if model.kind == kind:

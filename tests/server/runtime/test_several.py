@@ -111,6 +111,48 @@ def test_a_request_chooses_its_model_on_every_route(serve, shelf):
         assert server.metric("memory_bytes", kind="weights", model="maker/cat") > 0
 
 
+def test_a_name_means_its_model(serve, shelf):
+    def meant(name):
+        card = server.http.get(f"/v1/models/{name}").json()
+        return Path(card["id"]).name if "id" in card else card["error"]["code"]
+
+    with serve(offer=[BERT]) as server:
+        server.worker.host.find("bee").aliases += ["HuggingFaceTB/SmolLM2-135M-Instruct"]
+        server.worker.host.find("cat").aliases += ["claude-distil-7b"]
+        names = {
+            "bee": "bee:latest openai/maker/bee ollama_chat/BEE:latest smollm2:135m",
+            "ant": "any quickset/local default_model local-model gpt-4o openai/gpt-5-codex o3-mini"
+            " claude-opus-4-1[1m] us.anthropic.claude-3-haiku-v1:0 sonnet models/gemini-2.5-pro",
+            "model_not_found": "be beee other/bee bee:q4_0 smollm2-360m smollm2-135 llama3.2"
+            " mistral:latest Qwen/Qwen3-4B openai/gpt-oss-20b gpt2 gpt-4all o1x claude-distill-7b"
+            " someone/claude-tuned text-embedding-nomic-embed-text-v1.5",
+        }
+        for model, spellings in names.items():
+            assert {n: meant(n) for n in spellings.split()} == dict.fromkeys(
+                spellings.split(), model
+            )
+
+        body = {"messages": HELLO, "max_tokens": 1, "input": "a"}
+        for path in (
+            "chat/completions",
+            "completions",
+            "responses",
+            "messages",
+            "tokenize",
+            "embeddings",
+        ):
+            text = {"prompt": "a"} if path in ("completions", "tokenize") else {}
+            reply = server.http.post(f"/v1/{path}", json=body | text | {"model": "smollm2-360m"})
+            assert reply.status_code == 404
+        problem = reply.json()["error"]["message"]
+        assert "maker/bee, maker/cat" in problem
+        assert "--offer smollm2-360m" in problem
+        assert "Did you mean bert?" in server.post(model="berrt").text
+        assert "--offer REPOSITORY" in server.post(model="a/b; rm x").text
+        body = {"model": "text-embedding-3-small", "input": "a"}
+        assert server.http.post("/v1/embeddings", json=body).json()["model"] == "bert"
+
+
 def test_a_request_names_no_path_and_causes_no_download(serve, checkpoint, monkeypatch):
     calls = []
 
@@ -125,7 +167,7 @@ def test_a_request_names_no_path_and_causes_no_download(serve, checkpoint, monke
             "quickset_engine.loading.catalog.drafters_for", lambda _: ["no/drafter"]
         )
         for name in checkpoint(), "some/repository", "../maker/bee":
-            assert ask(server, name)["model"] == server.model.info.name
+            assert server.post(model=name).status_code == 404
         assert calls == []
         ask(server, "bee")
         assert server.http.get("/health").json()["models"][1]["drafter"] == "lookup"
