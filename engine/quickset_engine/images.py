@@ -6,7 +6,7 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -17,11 +17,12 @@ from .errors import RequestError, one_line
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
 
-FORMATS = "PNG", "JPEG", "WEBP", "GIF"
+FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"
 MAX_BYTES = 32 << 20
 MAX_PIXELS = 120_000_000
 KEPT_PIXELS = 1 << 24  # a larger picture is reduced at once; no tower takes as many
 KNOWN_SIZES = 4096
+JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 Grid = tuple[int, int]  # rows and columns
 
@@ -30,7 +31,7 @@ _large = threading.Lock()  # a small file may take half a gigabyte to decode, so
 
 
 class Image:
-    """The bytes of a PNG, JPEG, WebP or GIF file. Errors call it by `name`."""
+    """The bytes of a file in one of the `FORMATS`. Errors call it by `name`."""
 
     def __init__(self, data: bytes, name: str = "the image") -> None:
         """It reads only the file's header."""
@@ -39,7 +40,7 @@ class Image:
         if len(data) > MAX_BYTES:
             raise self.refusal(f"is larger than {MAX_BYTES >> 20} MiB")
         self.digest = hashlib.sha256(data).digest()
-        with self._opened() as picture:
+        with self._opened(data) as picture:
             self.pixels: int = picture.width * picture.height
         if self.pixels > MAX_PIXELS:
             raise self.refusal(f"has more than {MAX_PIXELS:,} pixels")
@@ -57,12 +58,28 @@ class Image:
 
     def decode(self) -> "Picture":
         """As a viewer shows it: upright, in RGB, on white. Of an animation, the first frame."""
+        try:
+            return self._decode(self.data)
+        except RequestError:
+            if not self.data.startswith(JPEG_START):
+                raise
+            # Some cameras leave out a JPEG's end marker. If no more than that is missing, the
+            # decoder ignores any bytes that are put before it.
+            data = self.data.removesuffix(JPEG_END[:1])
+            picture = self._decode(data + JPEG_END)
+            if picture != self._decode(data + bytes(range(64, 128)) + JPEG_END):
+                raise
+            return picture
+
+    def _decode(self, data: bytes) -> "Picture":
         from PIL import Image, ImageOps
 
-        with self._opened() as picture:
-            ImageOps.exif_transpose(picture, in_place=True)
-            if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-                picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        with self._opened(data) as picture:
+            picture.load()
+            with suppress(Exception):  # a viewer shows a picture whose EXIF block is garbled
+                ImageOps.exif_transpose(picture, in_place=True)
+            if picture.mode[0] in "IF":
+                picture = Image.fromarray(_eight_bits(np.asarray(picture)))
             picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
         if self.pixels > KEPT_PIXELS:
             picture = picture.reduce(math.ceil(math.sqrt(self.pixels / KEPT_PIXELS)))
@@ -76,17 +93,26 @@ class Image:
         return RequestError(f"{self.name} {problem}", "messages", "invalid_image")
 
     @contextmanager
-    def _opened(self) -> Iterator["Picture"]:
-        from PIL import Image, UnidentifiedImageError
+    def _opened(self, data: bytes) -> Iterator["Picture"]:
+        from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
+        PngImagePlugin.MAX_TEXT_CHUNK = MAX_BYTES  # editors write many megabytes of XMP
         try:
-            yield Image.open(io.BytesIO(self.data), formats=FORMATS)
+            yield Image.open(io.BytesIO(data), formats=FORMATS)
         except UnidentifiedImageError:
-            raise self.refusal("is not a PNG, JPEG, WebP or GIF file") from None
+            raise self.refusal("is not a PNG, JPEG, WebP, GIF, BMP, TIFF or AVIF file") from None
         except Image.DecompressionBombError:
             raise self.refusal(f"has more than {MAX_PIXELS:,} pixels") from None
         except Exception as error:  # decoders raise many kinds
             raise self.refusal(f"is damaged: {one_line(error)}") from None
+
+
+def _eight_bits(grey: np.ndarray) -> np.ndarray:
+    """Scale deep greys, which `convert` would clip. Those of 32 bits have no set range."""
+    if grey.itemsize == 2:
+        return np.asarray(grey >> 8, np.uint8)
+    grey = np.nan_to_num(grey.astype(np.float32), posinf=0, neginf=0)
+    return np.asarray(np.rint((grey - grey.min()) * (255 / (np.ptp(grey) or 1))), np.uint8)
 
 
 @dataclass(frozen=True)
