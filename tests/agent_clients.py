@@ -18,6 +18,7 @@ ROUND_TRIP = (
     "<|im_start|>assistant\n<think>\nHm.\n</think>\nOn it.[save text=a🦊][save text=b]<|im_end|>"
     "<|im_start|>tool\nsaved 0<|im_end|><|im_start|>tool\nsaved 1<|im_end|>"
 )
+WITH_DELTAS = "message", "reasoning", "function_call", "custom_tool_call"
 both_ways = pytest.mark.parametrize("stream", [False, True])
 
 
@@ -31,7 +32,7 @@ def respond(server, stream=False, **fields):
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     output = events[-1]["response"]["output"]
     assert [e["item"] for e in events if e["type"] == "response.output_item.done"] == output
-    for item in output:
+    for item in (item for item in output if item["type"] in WITH_DELTAS):
         text = "".join(e.get("delta", "") for e in events if e.get("item_id") == item["id"])
         assert text == (item.get("arguments") or item.get("input") or item["content"][0]["text"])
     return Response.model_validate(events[-1]["response"])

@@ -18,6 +18,7 @@ from .http.errors import ApiError, refuse
 from .http.paths import Paths, no_route
 from .http.uploads import Linger, Uploads
 from .protocols.anthropic.messages import Messages
+from .protocols.documents import Documents
 from .protocols.openai.chat import ChatCompletions
 from .protocols.openai.completions import Completions
 from .protocols.openai.embeddings import Embeddings
@@ -50,15 +51,18 @@ def create_app(worker: Worker, config: Config) -> FastAPI:
             yield
 
     post = partial(app.post, dependencies=[Depends(has_room, scope="function")])
-    chats, completions = ChatCompletions(services, config), Completions(services, config)
-    responses, messages = Responses(services, config), Messages(services, config)
-    tokens = Tokens(services)
+    documents = Documents()
+    chats = ChatCompletions(services, documents, config)
+    responses = Responses(services, documents, config)
+    messages = Messages(services, documents, config)
+    completions, tokens = Completions(services, config), Tokens(services)
     post("/v1/chat/completions")(chats.create)
     post("/v1/chat/completions/input_tokens")(chats.count_tokens)
     post("/v1/completions")(completions.create)
     post("/v1/responses")(responses.create)
     post("/v1/responses/input_tokens")(responses.count_tokens)
     app.get("/v1/responses/{name}")(responses.retrieve)
+    app.get("/v1/responses/{name}/input_items")(responses.list_input)
     app.delete("/v1/responses/{name}")(responses.delete)
     post("/v1/messages")(messages.create)
     post("/v1/messages/count_tokens")(messages.count_tokens)

@@ -1,35 +1,21 @@
-"""Takes the images out of a chat's messages, and writes their placeholders into its prompt.
+"""Takes the images out of a chat's messages, and writes their placeholders into its prompt."""
 
-Until then an image travels inside its message's text, as its URL between two marks. So whatever
-joins, stores or reorders messages takes it along.
-"""
-
-import base64
 import re
-import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from quickset_engine.api import Image, ImageFormat, RequestError
 
+from .attachments import EDGE, Attachment, attachments, replaced
 from .conversation import Chat, Json
 from .probes.template import QUESTION, TEXT, Template, between
 
-UNSEEN = "[The tool returned something other than text, which this model cannot see.]"
-UNSEEN_ATTACHMENT = "[Something other than text was attached, which this model cannot see.]"
 MAX_IMAGES = 500
 MAX_PIXELS = 1 << 31  # of a request's images together
 
-EDGE = f"Qi{secrets.token_hex(12)}Z"
 PLACE = re.compile(rf"( ?){EDGE}(\d+)(first)?{EDGE}")
 # The line breaks are those with which parts were joined. Templates put none round an image.
 JOINTS = re.compile(rf"\n{{0,2}}({EDGE}\d+{EDGE})\n{{0,2}}")
-DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
-ADDRESS = re.compile(r"[:.\\~]|^/(?!9j/)")  # a JPEG's base64 begins with a slash too
-
-
-def attached(url: str) -> str:
-    return f"{EDGE}{url}{EDGE}"
 
 
 class Attached:
@@ -67,49 +53,54 @@ class Images:
         self._is_tight = probe([image, text]) == spaced.replace(f" {self._frame}", self._frame)
 
     def take(self, chat: Chat) -> tuple[Chat, Attached]:
-        """The chat with only its images' numbers in the text, and those images."""
-        images: list[Image] = []
-        messages = []
-        for turn in chat.messages:
-            keys = [key for key, text in turn.items() if isinstance(text, str) and EDGE in text]
-            messages.append(turn | {key: self._take(turn, key, images) for key in keys})
-        if sum(image.pixels for image in images) > MAX_PIXELS:
+        """Return the chat with only its images' numbers in the text, and those images."""
+        if not (found := attachments(chat)):
+            return chat, Attached([], self._write)
+        if self._form and len(found) > MAX_IMAGES:
+            raise RequestError(f"there are more than {MAX_IMAGES} images", "messages")
+        opened = [*map(self._open, found)]
+        if sum(image.pixels for image in opened if isinstance(image, Image)) > MAX_PIXELS:
             raise RequestError(f"the images have over {MAX_PIXELS:,} pixels together", "messages")
+        images: list[Image] = []
+        texts = []
+        for attachment, image in zip(found, opened, strict=True):
+            if isinstance(taken := self._decode(attachment, image), Image):
+                images.append(taken)
+                taken = f"{EDGE}{len(images) - 1}{EDGE}"
+            texts.append(taken)
+        messages = [turn | {"content": _tight(turn)} for turn in replaced(chat, texts).messages]
         return replace(chat, messages=messages), Attached(images, self._write)
+
+    def _open(self, attachment: Attachment) -> Image | str:
+        """Read an image's header, or return the line that stands for it."""
+        try:
+            if attachment.kind in ("sound", "video"):
+                raise attachment.refusal("cannot be used: this server takes no sound or video")
+            if not self._form or attachment.role not in ("user", "tool"):
+                what = "is not text or a PDF" if attachment.kind == "file" else "cannot be shown"
+                raise attachment.refusal(
+                    f"{what}, and this model takes no images. Remove it, or ask a model that has"
+                    " `image` among its input_modalities in /v1/models"
+                )
+            name = attachment.name + (" which is not text or a PDF," * (attachment.kind == "file"))
+            return Image(attachment.data(), name)
+        except RequestError as error:
+            return attachment.line(error)
+
+    def _decode(self, attachment: Attachment, image: Image | str) -> Image | str:
+        """Damage, and a shape that the model cannot take, show only when an image is decoded."""
+        try:
+            if self._form and isinstance(image, Image):
+                self._form.text(image)
+        except RequestError as error:
+            return attachment.line(error)
+        return image
 
     def _write(self, image: Image, space: str, opens_turn: bool) -> str:
         assert self._form
         text = self._frame.replace(self._form.tag, self._form.text(image))
         return text if opens_turn and self._is_tight else space + text
 
-    def _take(self, turn: Json, key: str, images: list[Image]) -> str:
-        pieces, role = turn[key].split(EDGE), turn["role"]
-        for index in range(1, len(pieces), 2):
-            if not (self._form and key == "content" and role in ("user", "tool")):
-                pieces[index] = UNSEEN if role == "tool" else UNSEEN_ATTACHMENT
-                continue
-            if len(images) == MAX_IMAGES:
-                raise RequestError(f"there are more than {MAX_IMAGES} images", "messages")
-            where = "a tool's result" if role == "tool" else "a user's message"
-            images.append(_read(pieces[index], f"image {len(images) + 1}, in {where},"))
-            pieces[index] = f"{EDGE}{len(images) - 1}{EDGE}"
-        return re.sub(rf"^{EDGE}\d+", r"\g<0>first", JOINTS.sub(r"\1", "".join(pieces)))
 
-
-def _read(url: str, name: str) -> Image:
-    """The stated media type is often wrong, so the file's own header decides."""
-    if header := DATA_URL.match(url):
-        url = url[header.end() :]
-    elif not url or ADDRESS.search(url[:4096]):
-        raise RequestError(
-            f"{name} is not a data URL or base64. This server never fetches a URL or opens a file"
-            " for a request, so send the image itself",
-            "messages",
-            "invalid_image_url",
-        )
-    try:
-        return Image(base64.urlsafe_b64decode(url + "=="), name)
-    except RequestError:
-        raise
-    except ValueError:
-        raise RequestError(f"{name} is not valid base64", "messages", "invalid_image") from None
+def _tight(turn: Json) -> str:
+    return re.sub(rf"^{EDGE}\d+", r"\g<0>first", JOINTS.sub(r"\1", turn["content"]))

@@ -63,6 +63,13 @@ async def read_body(request: Request, schema: type[Body]) -> Body:
     return await off_loop(_read, body, schema)
 
 
+def read_query(request: Request, schema: type[Body]) -> Body:
+    try:
+        return schema.model_validate(dict(request.query_params), strict=False)
+    except ValidationError as error:
+        raise _explain(error.errors()[0]) from None
+
+
 def _read(body: bytearray, schema: type[Body]) -> Body:
     totals = Totals()
     if is_large := len(body) > SMALL_BODY_BYTES:

@@ -12,7 +12,7 @@ import numpy as np
 from .errors import ApiError
 
 MAX_BODY_BYTES = 48 << 20
-MAX_TEXT_BYTES = 16 << 20  # of a body without its images
+MAX_TEXT_BYTES = 16 << 20  # of a body without its attachments
 # What is counted, the characters that stand for one each, and how many a body may have.
 TOTALS = (
     ("objects and arrays", b"{[", 100_000),
@@ -21,7 +21,7 @@ TOTALS = (
 )
 SMALL_BODY_BYTES = min(most for *_, most in TOTALS)  # within every total, whatever it holds
 HOLD_JSON = "arguments", "json", "json_schema", "guided_json"
-HOLD_IMAGES = "url", "image_url", "data"
+HOLD_FILES = "url", "image_url", "data", "file_data", "base64", "image", "images"
 
 
 class Totals:
@@ -40,10 +40,12 @@ class Totals:
 
 
 def check_text_size(nbytes: int, fields: Any) -> None:
-    """Only images may take a body beyond the limit for text, which costs far more per byte."""
+    """Only attachments may take a body beyond the limit for text, which costs far more per byte."""
     excess = nbytes - MAX_TEXT_BYTES
-    if excess > 0 and excess > sum(map(len, inner_texts(fields, HOLD_IMAGES))):
-        raise ApiError(413, f"the body is larger than {MAX_TEXT_BYTES >> 20} MiB, images aside")
+    if excess > 0 and excess > sum(map(len, inner_texts(fields, HOLD_FILES))):
+        raise ApiError(
+            413, f"the body is larger than {MAX_TEXT_BYTES >> 20} MiB, attachments aside"
+        )
 
 
 def inner_texts(fields: Any, keys: Sequence[str] = HOLD_JSON) -> Iterator[str]:
@@ -51,7 +53,9 @@ def inner_texts(fields: Any, keys: Sequence[str] = HOLD_JSON) -> Iterator[str]:
     containers = [fields]
     for value in containers:
         if isinstance(value, dict):
-            yield from (value[key] for key in keys if isinstance(value.get(key), str))
+            for held in filter(None, map(value.get, keys)):
+                texts = held if isinstance(held, list) else [held]
+                yield from (text for text in texts if isinstance(text, str))
             value = value.values()
         containers += [inner for inner in value if type(inner) in (dict, list)]
 

@@ -2,9 +2,9 @@
 
 import uuid
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from quickset_engine.api import Sampling
 
@@ -12,20 +12,24 @@ from ..chat.conversation import Json, Settings
 from ..http.bodies import Schema
 from ..http.errors import ApiError
 from ..runtime.service import MAX_CHOICES
+from .hosted import without_hosted
 from .privacy import Private
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
 SAMPLING = {"temperature", "top_p", "top_k", "min_p", "seed"}
 SAMPLING |= {"presence_penalty", "frequency_penalty", "repetition_penalty"}
+BLANKS = "reasoning_effort", "tool_choice", "response_format"  # which forms send empty, if unset
 
-Stop = Annotated[str, Field(min_length=1, max_length=1000)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+def _stops(value: Any) -> Any:
+    """A client sends an empty string where its field for stops was left blank."""
+    listed = [value] if isinstance(value, str) else value
+    return [stop for stop in listed if stop not in ("", None)] if type(listed) is list else value
 
 
 def whole(value: Any) -> Any:
@@ -33,7 +37,8 @@ def whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _unlimited(value: Any) -> Any:
+def _unset(value: Any) -> Any:
+    """In llama.cpp and vLLM, -1 asks for no limit and for no seed."""
     return None if value == -1 else whole(value)
 
 
@@ -46,12 +51,16 @@ def _biases(value: Any) -> Any:
     return {token: -100 if bias is False else bias for token, bias in value.items()}
 
 
-MaxTokens = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_unlimited)]
-TokenCount = Annotated[Annotated[int, Field(ge=0)] | None, BeforeValidator(_unlimited)]
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=1000)]], Field(max_length=64), BeforeValidator(_stops)
+]
+MaxTokens = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_unset)]
+TokenCount = Annotated[Annotated[int, Field(ge=0)] | None, BeforeValidator(_unset)]
 
 
 class JsonSchema(Schema):
     schema_: Json = Field(alias="schema")
+    description: str = ""
     strict: bool = False
 
 
@@ -80,36 +89,52 @@ class Parameters(Schema):
 
 class Common(Parameters, Private):
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
-        "best_of": (1,),
+        **dict.fromkeys(["best_of", "num_beams"], (1,)),
         **dict.fromkeys(["grammar", "guided_grammar", "guided_regex"], ("",)),
         **dict.fromkeys(["json_schema", "guided_json", "guided_choice", "structured_outputs"], ()),
-        "allowed_token_ids": (),
-        "truncate_prompt_tokens": (),
-        "top_n_sigma": (0, -1),
-        **dict.fromkeys(["typical_p", "tfs_z"], (1,)),
-        **dict.fromkeys(["mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"], (0,)),
+        **dict.fromkeys(["allowed_token_ids", "truncate_prompt_tokens", "prompt_logprobs"], ()),
+        **dict.fromkeys(["thread", "moderation", "compaction", "prompt_embeds"], ()),
         **dict.fromkeys(["trace", "use_beam_search", "include_stop_str_in_output"], (False,)),
-        **dict.fromkeys(["bad_words", "lora"], ([],)),
+        **dict.fromkeys(["bad_words", "banned_strings", "lora", "logits_processors"], ([],)),
+        **dict.fromkeys(["chat_template", "adapters", "format"], ("",)),
+        "mm_processor_kwargs": ({},),
+        # Samplers
+        "top_n_sigma": (0, -1),
+        **dict.fromkeys(["typical_p", "tfs_z", "tfs", "length_penalty", "do_sample"], (1,)),
+        **dict.fromkeys(["mirostat", "mirostat_mode", "dry_multiplier", "xtc_probability"], (0,)),
+        **dict.fromkeys(["dynatemp_range", "top_a", "no_repeat_ngram_size"], (0,)),
+        # What one protocol takes, and the model would never see in another
+        **dict.fromkeys(["system", "system_prompt", "instructions"], ("",)),
+        **dict.fromkeys(["documents", "images", "tools", "functions"], ([],)),
+        **dict.fromkeys(["logprobs", "top_logprobs", "n_probs"], (0,)),
+        "response_format": ({"type": "text"},),
+        "previous_response_id": ("",),
     }
-    # What other servers call our parameters.
+    # What other servers call our parameters. A body that has a field of that name keeps it.
     spellings: ClassVar[dict[str, str]] = {
         "repeat_penalty": "repetition_penalty",
-        "thinking_token_budget": "thinking_budget_tokens",
-        "reasoning_budget_tokens": "thinking_budget_tokens",
+        "repetition_context_size": "repeat_last_n",
+        "random_seed": "seed",
+        **dict.fromkeys(["n_predict", "num_predict", "max_new_tokens"], "max_tokens"),
+        **dict.fromkeys(["max_completion_tokens", "max_output_tokens"], "max_tokens"),
+        **dict.fromkeys(
+            ["thinking_budget", "thinking_token_budget", "reasoning_budget_tokens"],
+            "thinking_budget_tokens",
+        ),
     }
 
-    model: str = ""  # any name is served by the loaded model
+    model: str = ""
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    stop: Annotated[list[Stop], BeforeValidator(_listed), Field(max_length=64)] = Field([])
+    stop: Stops = Field([], validation_alias=AliasChoices("stop", "stop_sequences"))
     return_progress: bool = False
     ignore_eos: bool = False
     temperature: Annotated[float | None, Field(ge=0, le=2)] = None
     top_p: float | None = None
     top_k: Annotated[int | None, Field(ge=-1)] = None
     min_p: float | None = None
-    seed: int | None = None
+    seed: Annotated[int | None, BeforeValidator(_unset)] = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
@@ -120,14 +145,31 @@ class Common(Parameters, Private):
     min_tokens: Annotated[int, Field(ge=0)] = 0
     stop_token_ids: Annotated[list[int], Field(max_length=1024)] = Field([])
     thinking_budget_tokens: TokenCount = None
+    reasoning_effort: Effort | None = None
+    enable_thinking: bool | None = None
+    think: bool | Effort | None = None
     chat_template_kwargs: Json = Field({})
 
     @model_validator(mode="before")
     @classmethod
     def _respell(cls, fields: Json) -> Json:
-        given = {name: whole(value) for name, value in fields.items() if value is not None}
-        ours = {name: value for name, value in given.items() if name not in cls.spellings}
-        return {own: given[other] for other, own in cls.spellings.items() if other in given} | ours
+        """Ollama nests its parameters in `options`. Some clients send `extra_body` as a field."""
+        given: Json = {}
+        for level in fields.get("options"), fields.get("extra_body"), fields:
+            if isinstance(level, dict):
+                given |= {name: whole(value) for name, value in level.items() if value is not None}
+        given = {name: v for name, v in given.items() if not (name in BLANKS and v in ("", {}))}
+        others = [name for name in cls.spellings if name in given and name not in cls.model_fields]
+        respelled = {cls.spellings[name]: given.pop(name) for name in others}
+        return without_hosted(respelled | given)
+
+    def _effort(self, own: str | None) -> str | None:
+        """Join the effort in a protocol's own terms with other servers' switches. Off wins."""
+        switches = self.enable_thinking, self.think
+        if False in switches:
+            return "none"
+        level = self.think if isinstance(self.think, str) else self.reasoning_effort
+        return own or level or ("medium" if True in switches else None)
 
     def _settings(
         self, prefix: str, defaults: Sampling, budget: int | None = None, **fields: Any

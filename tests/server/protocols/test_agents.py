@@ -94,9 +94,10 @@ def test_a_custom_tool_in_a_chat(server, stream):
     assert '[patch input=+ "a"\n]' in server.prompts[-1]
 
 
-def test_no_attachment_or_foreign_tool_ends_a_conversation(server):
+def test_no_earlier_attachment_or_foreign_tool_ends_a_conversation(server):
     def turn(*parts):
-        return [{"role": "user", "content": list(parts)}]
+        answer = {"role": "assistant", "content": "Yes."}
+        return [{"role": "user", "content": list(parts)}, answer, *HELLO]
 
     server.chat(turn({"type": "image_url", "image_url": {"url": "data:,"}}))
     respond(server, input=turn({"type": "input_file", "file_data": ""}))

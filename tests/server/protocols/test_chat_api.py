@@ -140,7 +140,7 @@ def test_all_parts_and_the_developer_role_reach_the_prompt(server):
         ({"seed": 2**63}, "seed"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": True}, "max_tokens"),
-        ({"stop": [""]}, "stop"),
+        ({"stop": [1]}, "stop"),
         ({"stop": 3}, "stop"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"messages": [{"role": "user"}]}, "content"),
@@ -288,4 +288,4 @@ def test_each_request_logs_one_line_without_its_text(server, caplog):
 
 def test_models_lists_the_loaded_one(server, checkpoint):
     assert [model.id for model in server.openai.models.list()] == [checkpoint()]
-    assert server.openai.models.retrieve("some/name").id == checkpoint()
+    assert server.openai.models.retrieve("openai/gpt-4o").id == checkpoint()

@@ -1,6 +1,7 @@
 """Images through each protocol's own SDK, as devices save them, and their refusals."""
 
 import base64
+import io
 import struct
 import zlib
 from dataclasses import replace
@@ -9,15 +10,16 @@ import anthropic
 import numpy as np
 import pytest
 from PIL import Image as Picture
+from PIL import PngImagePlugin
 
 import seeing
 import tiny
-from quickset_engine import Image, Options
+from quickset_engine import Image, Options, RequestError
 from quickset_engine.backends import planned_traits
 from quickset_engine.checkpoints import Checkpoint
 from quickset_engine.loading.plan import plan_load
 from quickset_engine.vision import image_format
-from quickset_server.chat import images
+from quickset_server.chat import attachments, images
 from quickset_server.chat.conversation import Chat, message
 from quickset_server.chat.probes.template import Template
 from quickset_server.config import Config
@@ -122,7 +124,7 @@ def test_tools_return_images(client):
 
 def test_text_stays_text_beside_images(client):
     shown = prompt(client, turn(PNG, role="system"), turn("a<image>", PNG, "b"))
-    assert images.UNSEEN_ATTACHMENT in shown
+    assert attachments.UNSEEN_ATTACHMENT in shown
     assert f"a<image><fake_token_around_image>{'<image>' * ROWS}<end_of_image>b" in shown
     assert client.chat([turn("a<image>", PNG)], max_tokens=1).choices
 
@@ -137,7 +139,7 @@ def claiming(width, height):
     [
         (url(PNG[: len(PNG) // 2]), "is damaged"),
         (url(saved(noise(0), "JPEG")[:900]), "is damaged"),
-        (url(saved(noise(0), "BMP")), "is not a PNG, JPEG, WebP or GIF"),
+        (url(saved(noise(0), "PPM")), "is not a PNG, JPEG, WebP, GIF"),
         (url(claiming(12_000, 12_000)), "has more than 120,000,000 pixels"),
         (url(claiming(90_000, 90_000)), "has more than 120,000,000 pixels"),
         (url(saved(noise(0, 900, 2))), "has a shape that this model cannot take"),
@@ -198,9 +200,71 @@ def test_a_picture_is_read_as_a_viewer_shows_it():
     assert colour("RGB", "red", "MPO", **later) == pytest.approx([255, 0, 0], abs=2)
 
 
+def pixels(data):
+    return np.array(Image(data).decode())
+
+
+@pytest.mark.parametrize("kind", ["BMP", "TIFF", "AVIF"])
+def test_other_formats_are_shown(kind):
+    data = saved(noise(0), kind)
+    assert (pixels(data) == np.array(Picture.open(io.BytesIO(data)).convert("RGB"))).all()
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.int32])
+def test_a_tiff_of_measurements_is_stretched_from_black_to_white(kind):
+    data = saved(Picture.fromarray(np.array([[-1, 0, 4]], kind)), "TIFF")
+    assert pixels(data)[0, :, 0].tolist() == [0, 51, 255]
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
+def test_garbled_metadata_does_not_hide_a_picture(kind):
+    clean = pixels(saved(noise(0), kind))
+    for block in b"garbage!", b"II*\0", b"MM\0*\0\0\0\x08\xff\xff" + b"\xff" * 20:
+        assert (pixels(saved(noise(0), kind, exif=b"Exif\0\0" + block)) == clean).all()
+
+
+def test_an_editors_long_history_does_not_hide_a_picture():
+    notes = PngImagePlugin.PngInfo()
+    notes.add_itxt("XML:com.adobe.xmp", "<rdf:li>a layer</rdf:li>" * 200_000, zip=True)
+    assert (pixels(saved(noise(0), pnginfo=notes)) == pixels(PNG)).all()
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_file_may_lack_its_end_marker_but_none_of_its_picture(progressive):
+    whole = saved(noise(0), "JPEG", progressive=progressive)
+    for cut in 1, 2:
+        assert (pixels(whole[:-cut]) == pixels(whole)).all()
+    for cut in range(8, 300, 17):
+        with pytest.raises(RequestError, match="is damaged"):
+            pixels(whole[:-cut])
+    assert (pixels(PNG[:-12]) == pixels(PNG)).all()
+
+
+def test_an_image_may_come_as_a_file_or_as_ollama_sends_it(client):
+    file = {"type": "file", "file": {"filename": "a.png", "file_data": url(PNG)}}
+    wrapped = base64.encodebytes(PNG).decode()
+    escaped = url(PNG).replace("+", "%2B").replace("=", "%3D")
+    turns = [{"role": "user", "content": [file, {"type": "text", "text": "What?"}]}]
+    turns += [{"role": "user", "content": "What?", "images": [i]} for i in (wrapped, escaped)]
+    assert {prompt(client, given) for given in turns} == {prompt(client, turn(PNG, "What?"))}
+
+
+@pytest.mark.parametrize("bad", [b"junk", PNG[:200], saved(noise(0, 900, 2))], ids=range(3))
+def test_an_unreadable_image_in_the_history_becomes_a_line(client, bad):
+    called = {"role": "assistant", "tool_calls": [CALL]}
+    result = turn(bad, role="tool", tool_call_id="call_1")
+    shown = prompt(client, turn(bad, PNG), called, result)
+    assert attachments.UNSEEN_ATTACHMENT in shown
+    assert attachments.UNSEEN in shown
+    assert shown.count("<image>") == ROWS
+
+
 def test_only_images_may_make_a_body_large(client, monkeypatch):
     monkeypatch.setattr(limits, "MAX_TEXT_BYTES", len(PNG))
     assert client.post(messages=[turn(PNG, PNG)], max_tokens=1).status_code == 200
+    ollama = {"role": "user", "images": [encoded(PNG)] * 2}
+    assert client.post(messages=[ollama], max_tokens=1).status_code == 200
     assert client.post(messages=[turn(PNG, "x" * len(PNG))]).status_code == 413
 
 
@@ -214,7 +278,7 @@ def test_a_template_that_takes_only_parts_is_given_them(tmp_path):
     checkpoint = Checkpoint(seeing.write_model(tmp_path, "idefics3"))
     checkpoint.tokenizer._tokenizer.chat_template = source
     template, vision = Template(checkpoint.tokenizer), image_format(checkpoint)
-    one, text = images.attached(url(PNG)), vision.text(Image(PNG))
+    one, text = attachments.attached(url(PNG)), vision.text(Image(PNG))
     chat = Chat(messages=[message("user", f"{one}\nA"), message("user", f"B: \n{one}")])
     chat, attached = images.Images(vision, template).take(chat)
     assert attached.place(template.probe(chat.messages)) == f"user:{text}A|user: B: {text}|"
@@ -239,6 +303,6 @@ def test_another_model_makes_room_for_the_tower(tmp_path, home):
             return [(card.input_modalities, card.loaded) for card in client.openai.models.list()]
 
         assert cards() == [(["text"], True), (["text", "image"], False)]
-        assert images.UNSEEN_ATTACHMENT in prompt(client, turn(PNG))
+        assert "takes no images" in client.post(messages=[turn(PNG)]).text
         assert client.post(model="sees", messages=[turn(PNG)], max_tokens=2).status_code == 200
         assert cards() == [(["text"], False), (["text", "image"], True)]

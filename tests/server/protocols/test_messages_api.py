@@ -13,6 +13,7 @@ from agent_clients import (
     ask,
     both_ways,
     claude,
+    respond,
 )
 from families import EOS
 from quickset_engine import Options
@@ -80,10 +81,13 @@ def test_every_kind_of_result_becomes_text(server):
     ("fields", "words"),
     [
         ({"messages": [{"role": "user", "content": []}]}, "content"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
+        (
+            {"tools": [{"type": "web_search_20250305", "name": "web_search"}]},
+            "no built-in web_search",
+        ),
         ({"tools": [TOOL], "tool_choice": {"type": "tool", "name": "load"}}, "load"),
         ({"system": "a" * 2000}, "prompt is too long"),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
     ],
 )
 def test_a_message_is_refused_before_its_stream(server, fields, words):
@@ -91,6 +95,23 @@ def test_a_message_is_refused_before_its_stream(server, fields, words):
         ask(server, stream=True, **fields)
     assert refusal.value.body["type"] == "error"
     assert words in refusal.value.body["error"]["message"]
+
+
+@both_ways
+def test_a_limit_of_no_tokens_only_fills_the_cache(server, stream):
+    system = f"Warm this, {stream}. " * 9
+    reply = ask(server, stream, system=system, max_tokens=0)
+    assert (reply.content, reply.stop_reason, reply.usage.output_tokens) == ([], "max_tokens", 0)
+    assert ask(server, system=system).usage.input_tokens == 1
+    assert respond(server, stream, prompt_cache_options={"prewarm": True}).output == []
+
+
+def test_the_sdk_lists_models(server):
+    (card,) = claude(server).models.list()
+    anthropic.types.ModelInfo.model_validate(card.to_dict())
+    assert (card.id, card.max_input_tokens) == (server.model.name, 1024)
+    with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
+        claude(server).models.retrieve("qwen3-4b")
 
 
 def test_a_message_under_a_schema(server):

@@ -1,10 +1,12 @@
 """The Responses routes, through OpenAI's SDK, against a scripted model."""
 
 import json
+import re
 
 import openai
 import pydantic
 import pytest
+from openai.types.responses import ResponseItemList
 
 from agent_clients import (
     CALLS,
@@ -16,6 +18,7 @@ from agent_clients import (
 )
 from families import EOS, write_call
 from quickset_server.protocols.openai import responses_store
+from quickset_server.protocols.openai.responses_schema import ResponseRequest
 from servers import HELLO
 
 
@@ -130,6 +133,89 @@ def test_the_least_recently_used_response_makes_room(server, monkeypatch):
     respond(server, metadata={"a": "b" * 9000})
     statuses = [server.http.get(f"/v1/responses/{name}").status_code for name in (used, unused)]
     assert statuses == [200, 404]
+
+
+@pytest.mark.parametrize("resends", [False, True])
+def test_a_chain_takes_room_in_proportion_to_its_length(resends):
+    store, said, ids = responses_store.ResponseStore(), [], []
+    for turn in range(100):
+        said.append({"role": "user", "content": f"{turn:1000}"})
+        chained = {"input": said[-1:], "previous_response_id": ids[-1] if ids else None}
+        body = ResponseRequest.model_validate({"input": said} if resends else chained)
+        ids.append(f"resp_{turn}")
+        store.add({"id": ids[-1], "output": []}, store.resolve(body))
+    assert 100_000 < store.nbytes < 150_000
+    for name in ids[:-1]:
+        store.remove(name)
+    assert [*map(json.loads, store.history(ids[-1]).values())] == said
+    store.remove(ids[-1])
+    assert store.nbytes == 0
+
+
+def test_a_responses_input_is_listed_in_pages(server):
+    file = {"type": "input_file", "filename": "a.txt", "file_data": "YQ=="}
+    first = respond(server, input=[{"role": "user", "content": [file]}])
+    second = respond(server, input="More", previous_response_id=first.id)
+    path = f"/v1/responses/{second.id}/input_items"
+    newest, answer, oldest = ResponseItemList.model_validate(server.http.get(path).json()).data
+    assert (newest.content[0].text, answer.id) == ("More", first.output[0].id)
+    assert oldest.content[0].to_dict() == file
+    paged = server.openai.responses.input_items.list(second.id, limit=1, order="asc")
+    assert [item.id for item in paged] == [oldest.id, answer.id, newest.id]
+    paths = f"{path}?limit=0", f"{path}?after=x", "/v1/responses/resp_1/input_items"
+    assert [server.http.get(wrong).status_code for wrong in paths] == [400, 404, 404]
+
+
+def test_truncation_drops_the_oldest_turns(server):
+    def shown(items):
+        respond(server, input=items, instructions="Rules.", truncation="auto", max_output_tokens=9)
+        assert "Rules." in server.prompts[-1]
+        return [int(number) for number in re.findall(r"#(\d+)", server.prompts[-1])]
+
+    roles = "user", "assistant"
+    talk = [{"role": roles[n % 2], "content": f"#{n}"} for n in range(201)]
+    assert shown(talk[:5]) == [*range(5)]
+    kept = [shown(talk[: n + 1]) for n in (196, 198, 200)]
+    assert kept[-1] == [*range(kept[-1][0], 201)]
+    assert 40 < len(kept[-1]) < 100
+    assert kept[-1][0] % 2 == 0
+    assert len({numbers[0] for numbers in kept}) <= 2
+
+    for n in range(201, 240):
+        talk.append({"type": "function_call", "call_id": f"c{n}", "name": "save"})
+        talk.append({"type": "function_call_output", "call_id": f"c{n}", "output": f"#{n}"})
+    question, *results = shown(talk)
+    assert (question, results) == (200, [*range(results[0], 240)])
+    assert server.prompts[-1].count("[save") == len(results) < 39
+    with pytest.raises(openai.BadRequestError, match="no room"):
+        respond(server, input="a" * 2000, truncation="auto")
+
+
+@both_ways
+def test_built_in_tools_that_the_client_runs(server, stream):
+    written = {
+        "shell": {"commands": ["ls"]},
+        "local_shell": {"command": ["ls"]},
+        "apply_patch": {"type": "create_file", "path": "a", "diff": "+b"},
+        "tool_search": {"query": "notes"},
+    }
+    outputs = [
+        {"output": [{"stdout": "first", "stderr": ""}]},
+        {"output": "second"},
+        {"status": "failed"},
+        {"type": "tool_search_output", "tools": [FUNCTION]},
+    ]
+    for (name, arguments), output in zip(written.items(), outputs, strict=True):
+        server.script.write(write_call("hermes", name, arguments), EOS)
+        tools = [{"type": name} | ({"execution": "client"} if name == "tool_search" else {})]
+        first = respond(server, stream, tools=tools)
+        (made,) = (item.to_dict() for item in first.output)
+        given = made.get("action") or made.get("operation") or made["arguments"]
+        assert (made["type"], given | arguments) == (f"{name}_call", given)
+        result = {"type": f"{name}_call_output", "call_id": made["call_id"]} | output
+        respond(server, input=[result], previous_response_id=first.id, max_output_tokens=1)
+        assert re.search(rf"\[{name} .*tool\n.*(first|second|failed|found)", server.prompts[-1])
+    assert "save" in server.prompts[-1]
 
 
 def test_tools_may_come_in_the_conversation(server):

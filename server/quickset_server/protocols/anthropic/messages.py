@@ -10,9 +10,9 @@ from ...chat.conversation import Json, Settings, decoded
 from ...config import Config
 from ...http.bodies import read_body
 from ...http.errors import ApiError
-from ...http.threads import off_loop
 from ...runtime.generation import Generation
 from ...runtime.services import Services
+from ..documents import Documents
 from ..parts import Part, PartedReply
 from .schema import CountRequest, MessageRequest
 
@@ -26,8 +26,9 @@ STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_
 
 
 class Messages:
-    def __init__(self, services: Services, config: Config) -> None:
+    def __init__(self, services: Services, documents: Documents, config: Config) -> None:
         self._services = services
+        self._documents = documents
         self._config = config
 
     async def create(self, http: Request) -> Response:
@@ -35,14 +36,14 @@ class Messages:
         body = await read_body(http, MessageRequest)
         service = await self._services.language(body.model)
         settings = body.settings(service.info.sampling, arrival)
-        generation = await service.chat(await off_loop(body.chat), settings)
+        generation = await service.chat(await self._documents.chat(body), settings)
         reply = MessageReply(generation, settings, service.info.name)
         return await reply.send(http, body.stream, self._config)
 
     async def count_tokens(self, http: Request) -> Json:
         body = await read_body(http, CountRequest)
         service = await self._services.language(body.model)
-        return {"input_tokens": len(await service.prompt(await off_loop(body.chat)))}
+        return {"input_tokens": len(await service.prompt(await self._documents.chat(body)))}
 
 
 class MessageReply(PartedReply):

@@ -3,19 +3,16 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from quickset_engine.api import RequestError, Sampling
 
 from ...chat.conversation import Chat, Json, Settings, Tool, call, message
-from ...chat.images import UNSEEN, UNSEEN_ATTACHMENT
 from ...http.bodies import Schema
-from ..parameters import MAX_MESSAGES, MAX_TOOLS, Common, JsonSchema, Stop, Thinking, ToolName
-from ..turns import image_text, record, text_of, turns
+from ..client_tools import ANTHROPIC
+from ..parameters import MAX_MESSAGES, MAX_TOOLS, Common, JsonSchema, Stops, Thinking, ToolName
+from ..turns import media_text, record, text_of, turns
 
-# Claude Code opens its system prompt with this. It differs between requests and is not meant for
-# the model, and with it no prompt would share a prefix with an earlier one.
-BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*", re.IGNORECASE)
 SERVER_TOOL = re.compile(r"\w+_tool_(use|result)")
 
 
@@ -24,7 +21,7 @@ class TextBlock(Schema):
     text: str
 
     def piece(self, role: str) -> Json:
-        return message(role, BILLING_LINE.sub("", self.text) if role == "system" else self.text)
+        return message(role, self.text)
 
 
 class ThinkingBlock(Schema):
@@ -46,36 +43,21 @@ class ToolUse(Schema):
 
 
 def _readable(block: Any) -> Any:
-    """The other kinds of block, as text."""
+    """Turn each of the other kinds of block into a block of text."""
     match block:
-        case {"type": "document", "source": {"type": "text", "data": body}}:
-            text = _titled(block, body)
-        case {"type": "document", "source": {"type": "content", "content": body}}:
-            text = _titled(block, text_of(body, ["text"]))
-        case {"type": "search_result", "content": body}:
-            text = _titled(block, text_of(body, ["text"]))
-        case {"type": str(kind)} if SERVER_TOOL.fullmatch(kind):
-            text = record(block)
+        case {"type": "compaction"}:  # a summary that stands for the turns before it
+            text = block.get("content") or ""
+        case {"type": "fallback"}:  # it only tells where another model took over
+            text = ""
+        case {"type": str(kind)}:
+            text = record(block) if SERVER_TOOL.fullmatch(kind) else media_text(block)
         case _:
-            return block
-    return {"type": "text", "text": text}
-
-
-def _titled(block: Json, body: Any) -> str:
-    heads = [block.get(name) for name in ("title", "source", "context")]
-    return "\n".join([*(head for head in heads if isinstance(head, str)), str(body)])
+            text = None
+    return block if text is None else {"type": "text", "text": text}
 
 
 def _result_text(parts: Any) -> Any:
-    return text_of([*map(_readable, parts)], ["text"], UNSEEN) if isinstance(parts, list) else parts
-
-
-class Attachment(Schema):
-    type: Literal["image", "document"]
-
-    def piece(self, role: str) -> Json:
-        is_image = self.type == "image"
-        return message(role, image_text(self.model_extra or {}) if is_image else UNSEEN_ATTACHMENT)
+    return text_of(parts, ["text"], is_result=True)
 
 
 class ToolResult(Schema):
@@ -94,7 +76,7 @@ def _blocks(content: Any) -> Any:
 
 
 Block = Annotated[
-    TextBlock | ThinkingBlock | Attachment | ToolUse | ToolResult,
+    TextBlock | ThinkingBlock | ToolUse | ToolResult,
     Field(discriminator="type"),
     BeforeValidator(_readable),
 ]
@@ -103,14 +85,38 @@ Block = Annotated[
 class Message(Schema):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[Block], BeforeValidator(_blocks)]
+    clear_at: Literal["never", "next_user_message"] = "never"
 
 
 class ClientTool(Schema):
-    type: Literal["custom"] = "custom"  # the others run on Anthropic's servers, or have no schema
+    type: Literal["custom"] = "custom"
     name: ToolName
     description: str = ""
     input_schema: Json
+    input_examples: list[Json] = Field([])
     strict: bool = False
+
+    def offered(self) -> Tool:
+        examples = [f"Example input: {record(example)}" for example in self.input_examples]
+        description = "\n".join(filter(None, [self.description, *examples]))
+        return Tool(self.name, description, self.input_schema, self.strict)
+
+
+def _described(tool: Any) -> Any:
+    """Give a tool that is named by its type, such as bash_20250124, its description and schema."""
+    if not (isinstance(tool, dict) and isinstance(kind := tool.get("type"), str)):
+        return tool
+    if not (known := ANTHROPIC.get(kind) or ANTHROPIC.get(kind.rpartition("_")[0])):
+        if kind != "custom":
+            raise ValueError(f"there is no built-in {kind:.50} tool here")
+        return tool
+    description, schema = known
+    if width := tool.get("display_width_px"):
+        description += f" The screen has {width} by {tool.get('display_height_px')} pixels."
+    return tool | {"type": "custom", "description": description, "input_schema": schema}
+
+
+AnyTool = Annotated[ClientTool, BeforeValidator(_described)]
 
 
 class ToolChoice(Schema):
@@ -129,23 +135,19 @@ class CountRequest(Common):
 
     messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: Annotated[list[TextBlock], BeforeValidator(_blocks)] = Field([])
-    tools: Annotated[list[ClientTool], Field(max_length=MAX_TOOLS)] = Field([])
+    tools: Annotated[list[AnyTool], Field(max_length=MAX_TOOLS)] = Field([])
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
 
     def chat(self) -> Chat:
         pieces = [block.piece("system") for block in self.system]
-        pieces += [block.piece(turn.role) for turn in self.messages for block in turn.content]
+        pieces += [block.piece(turn.role) for turn in self._shown() for block in turn.content]
         messages = [turn for turn in turns(pieces) if turn != message("system", "")]
         if not messages:
             raise RequestError("messages: none has any content", "messages")
-        tools = [Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools]
+        tools = [tool.offered() for tool in self.tools]
         choice, output = self.tool_choice, self.output_config
-        effort = "none" if self.thinking.type == "disabled" else output.effort
-        is_left_to_template = "thinking" not in self.model_fields_set and any(
-            re.search("think|reason", name) for name in self.chat_template_kwargs
-        )
         return Chat(
             messages=messages,
             tools=[] if choice.type == "none" else tools,
@@ -154,15 +156,28 @@ class CountRequest(Common):
             parallel_calls=choice.type != "tool" and not choice.disable_parallel_tool_use,
             schema=output.format.schema_ if output.format else None,
             schema_is_strict=True,
-            effort=None if is_left_to_template else effort,
+            effort=self._thinking_effort(),
             template_options=self.chat_template_kwargs,
             continues=messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
         )
 
+    def _shown(self) -> list[Message]:
+        """A system message may ask to be shown only until the user's next message."""
+        spoke = max((i for i, turn in enumerate(self.messages) if turn.role == "user"), default=0)
+        return [m for i, m in enumerate(self.messages) if m.clear_at == "never" or i >= spoke]
+
+    def _thinking_effort(self) -> str | None:
+        """Thinking is off unless the request asks for it, or leaves it to the template."""
+        if "thinking" in self.model_fields_set:
+            is_off = self.thinking.type == "disabled"
+            return self._effort("none" if is_off else self.output_config.effort)
+        is_left = any(re.search("think|reason", name) for name in self.chat_template_kwargs)
+        return self._effort(None) or (None if is_left else "none")
+
 
 class MessageRequest(CountRequest):
-    max_tokens: Annotated[int, Field(ge=1)]
-    stop: Annotated[list[Stop], Field(max_length=64)] = Field([], alias="stop_sequences")
+    max_tokens: Annotated[int, Field(ge=0)]  # 0 only fills the cache
+    stop: Stops = Field([], validation_alias=AliasChoices("stop_sequences", "stop"))
     n: Literal[1] = 1
     metadata: Json = Field({})
     cache_control: Json = Field({})  # every prefix is cached

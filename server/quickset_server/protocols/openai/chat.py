@@ -25,9 +25,9 @@ from ...chat.events import (
 from ...config import Config
 from ...http.bodies import read_body
 from ...http.streaming import StreamedReply, whole_reply
-from ...http.threads import off_loop
 from ...runtime.generation import Generation
 from ...runtime.services import Services
+from ..documents import Documents
 from .chat_schema import ChatRequest
 from .chat_tools import custom_input
 from .envelope import Envelope, choice, token_text
@@ -35,8 +35,9 @@ from .trace import trace_field
 
 
 class ChatCompletions:
-    def __init__(self, services: Services, config: Config) -> None:
+    def __init__(self, services: Services, documents: Documents, config: Config) -> None:
         self._services = services
+        self._documents = documents
         self._config = config
 
     async def create(self, http: Request) -> Response:
@@ -44,7 +45,7 @@ class ChatCompletions:
         body = await read_body(http, ChatRequest)
         service = await self._services.language(body.model)
         settings = body.settings(service.info.sampling, arrival)
-        generation = await service.chat(await off_loop(body.chat), settings)
+        generation = await service.chat(await self._documents.chat(body), settings)
         custom = {tool.custom.name for tool in body.tools if tool.type == "custom" and tool.custom}
         envelope = Envelope(settings.name, service.info.name, generation)
         choices = Choices(generation, service.vocabulary, custom)
@@ -58,12 +59,14 @@ class ChatCompletions:
     async def count_tokens(self, http: Request) -> Json:
         body = await read_body(http, ChatRequest)
         service = await self._services.language(body.model)
-        return {"input_tokens": len(await service.prompt(await off_loop(body.chat)))}
+        return {"input_tokens": len(await service.prompt(await self._documents.chat(body)))}
 
     async def apply_template(self, http: Request) -> Json:
         body = await read_body(http, ChatRequest)
         service = await self._services.language(body.model)
-        return {"prompt": await service.decode(await service.prompt(await off_loop(body.chat)))}
+        return {
+            "prompt": await service.decode(await service.prompt(await self._documents.chat(body)))
+        }
 
 
 class Choices:

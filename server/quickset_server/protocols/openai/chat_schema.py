@@ -1,6 +1,6 @@
 """The body of a chat completion request."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -8,13 +8,12 @@ from quickset_engine.api import MAX_TOP, RequestError, Sampling
 
 from ...chat.conversation import Chat, Json, Settings
 from ...http.bodies import Schema
-from ..parameters import MAX_MESSAGES, MaxTokens, Thinking, TokenCount
-from ..turns import text_of
+from ..parameters import MAX_MESSAGES, Effort, MaxTokens, Thinking, TokenCount
+from ..turns import text_of, unbilled
 from .chat_messages import TEXTS, Message
 from .chat_tools import ToolChoice, Tools, typed
 from .constraints import Constrained
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+from .formats import DescribedFormat
 
 
 class Reasoning(Schema):
@@ -25,6 +24,14 @@ class Reasoning(Schema):
     max_tokens: TokenCount = None
 
 
+def _reasoning(value: Any) -> Any:
+    return {"enabled": value} if isinstance(value, bool) else value
+
+
+def _thinking(value: Any) -> Any:
+    return {"type": "enabled" if value else "disabled"} if isinstance(value, bool) else value
+
+
 class Prediction(Schema):
     type: Literal["content"]
     content: Annotated[str, BeforeValidator(lambda parts: text_of(parts, TEXTS, separator=""))]
@@ -32,7 +39,6 @@ class Prediction(Schema):
 
 class ChatRequest(Constrained):
     unsupported = Constrained.unsupported | {
-        "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
         "audio": (),
@@ -48,9 +54,9 @@ class ChatRequest(Constrained):
     tools: Tools = Field([])
     tool_choice: Annotated[ToolChoice, BeforeValidator(typed)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
-    reasoning_effort: Effort | None = None
-    reasoning: Reasoning = Reasoning()
-    thinking: Thinking | None = None
+    reasoning: Annotated[Reasoning, BeforeValidator(_reasoning)] = Reasoning()
+    thinking: Annotated[Thinking | None, BeforeValidator(_thinking)] = None
+    response_format: DescribedFormat = DescribedFormat(type="text")
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
     prediction: Prediction | None = None
@@ -59,16 +65,18 @@ class ChatRequest(Constrained):
     def chat(self) -> Chat:
         tools = [tool.offered() for tool in self.tools]
         calling: Json = {"tools": tools, "parallel_calls": self.parallel_tool_calls}
+        if not (messages := [*unbilled(turn.for_template() for turn in self.messages)]):
+            raise RequestError("messages: none has any content", "messages")
         return Chat(
-            messages=[turn.for_template() for turn in self.messages],
-            effort=self._effort(),
+            messages=messages,
+            effort=self._effort(self._own_effort()),
             continues=self._continues(),
             template_options=self.chat_template_kwargs,
             prediction=self.prediction.content if self.prediction else "",
             **calling | self.tool_choice.limits() | self.demand(),
         )
 
-    def _effort(self) -> str | None:
+    def _own_effort(self) -> str | None:
         if not self.reasoning.enabled or (self.thinking and self.thinking.type == "disabled"):
             return "none"
         implied = "medium" if self.thinking or self.reasoning.model_fields_set else None

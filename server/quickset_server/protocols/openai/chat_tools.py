@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from quickset_engine.api import RequestError
 
 from ...chat.conversation import Json, Tool, decoded
 from ...http.bodies import Schema
+from ..hosted import runnable
 from ..parameters import MAX_TOOLS, ToolName
 
 INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -67,7 +68,7 @@ Tools = Annotated[list[ChatTool], Field(max_length=MAX_TOOLS)]
 
 class AllowedTools(Schema):
     mode: Literal["auto", "required"]
-    tools: Tools
+    tools: Annotated[Tools, BeforeValidator(runnable)]
 
 
 class ToolChoice(Schema):
@@ -90,4 +91,7 @@ class ToolChoice(Schema):
 
 
 def typed(choice: Any) -> Any:
-    return {"type": choice} if isinstance(choice, str) else choice
+    """Mistral's clients write `any` for `required`."""
+    return (
+        {"type": "required" if choice == "any" else choice} if isinstance(choice, str) else choice
+    )

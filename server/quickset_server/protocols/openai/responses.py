@@ -9,18 +9,23 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ...chat.conversation import Json, Settings
+from ...chat.conversation import Chat, Json, Settings, decoded
+from ...chat.truncation import truncated
 from ...config import Config
-from ...http.bodies import read_body
+from ...http.bodies import read_body, read_query
 from ...http.errors import ApiError
+from ...http.streaming import json_reply
 from ...http.threads import off_loop
 from ...runtime.generation import Generation
+from ...runtime.service import Service
 from ...runtime.services import Services
+from ..documents import Documents
 from ..parts import Part, PartedReply
 from .chat_tools import custom_input
+from .responses_listing import Listing
 from .responses_schema import ResponseRequest
 from .responses_store import FORGOTTEN, ResponseStore
-from .responses_tools import full_name
+from .responses_tools import BUILT_IN_CALLS, full_name
 
 # For each type of item: how its id begins, what its events are called, and the field they fill.
 ITEMS = {
@@ -32,8 +37,9 @@ ITEMS = {
 
 
 class Responses:
-    def __init__(self, services: Services, config: Config) -> None:
+    def __init__(self, services: Services, documents: Documents, config: Config) -> None:
         self._services = services
+        self._documents = documents
         self._config = config
         self._store = ResponseStore()
 
@@ -43,7 +49,7 @@ class Responses:
         service = await self._services.language(body.model)
         history = await off_loop(self._store.resolve, body)
         settings = body.settings(service.info.sampling, arrival)
-        generation = await service.chat(await off_loop(body.chat), settings)
+        generation = await service.chat(await self._chat(body, service), settings)
         keep = partial(self._store.add, history=history) if body.store else None
         reply = ResponseReply(generation, body, settings, service.info.name, keep)
         return await reply.send(http, body.stream, self._config)
@@ -52,7 +58,7 @@ class Responses:
         body = await read_body(http, ResponseRequest)
         service = await self._services.language(body.model)
         await off_loop(self._store.resolve, body)
-        tokens = await service.prompt(await off_loop(body.chat))
+        tokens = await service.prompt(await self._chat(body, service))
         return {"object": "response.input_tokens", "input_tokens": len(tokens)}
 
     async def retrieve(self, name: str, stream: str = "false") -> Response:
@@ -63,10 +69,22 @@ class Responses:
             raise ApiError(404, f"the response {name!r:.80} {FORGOTTEN}")
         return Response(stored.response, media_type="application/json")
 
+    async def list_input(self, name: str, http: Request) -> Response:
+        listing = read_query(http, Listing)
+        if not (history := self._store.history(name)):
+            raise ApiError(404, f"the response {name!r:.80} {FORGOTTEN}")
+        return await json_reply(await off_loop(listing.page, history))
+
     async def delete(self, name: str) -> Json:
         if not self._store.remove(name):
             raise ApiError(404, f"the response {name!r:.80} {FORGOTTEN}")
         return {"id": name, "object": "response", "deleted": True}
+
+    async def _chat(self, body: ResponseRequest, service: Service) -> Chat:
+        chat = await self._documents.chat(body)
+        if body.truncation == "disabled":
+            return chat
+        return await truncated(chat, service.prompt, service.info.capacity, body.max_output_tokens)
 
 
 class ResponseReply(PartedReply):
@@ -110,6 +128,10 @@ class ResponseReply(PartedReply):
         return self._event("in_progress", response=self.whole())
 
     def start(self, part: Part) -> Iterator[Json]:
+        if self._type(part) not in BUILT_IN_CALLS:  # which have no form until they are whole
+            yield from self._added(part)
+
+    def _added(self, part: Part) -> Iterator[Json]:
         item = self._item(part) | {"status": "in_progress"}
         empty: Json = {} if part.kind == "call" else {"content": []}
         yield self._event("output_item.added", output_index=part.index, item=item | empty)
@@ -117,18 +139,22 @@ class ResponseReply(PartedReply):
             yield self._event("content_part.added", **self._place(part), part=_content(part))
 
     def delta(self, part: Part, text: str) -> Iterator[Json]:
-        if self._type(part) != "custom_tool_call":  # whose input is known once its JSON is whole
+        # A custom call's input is known once its JSON is whole.
+        if self._type(part) not in ("custom_tool_call", *BUILT_IN_CALLS):
             yield self._text_event(part, "delta", delta=text)
 
     def stop(self, part: Part) -> Iterator[Json]:
         item = self._item(part)
+        yield from self._added(part) if item["type"] in BUILT_IN_CALLS else self._done(part, item)
+        yield self._event("output_item.done", output_index=part.index, item=item)
+
+    def _done(self, part: Part, item: Json) -> Iterator[Json]:
         field = ITEMS[item["type"]][2]
         if field == "input":
             yield self._text_event(part, "delta", delta=item[field])
         yield self._text_event(part, "done", **{field: item.get(field, part.text)})
         if part.kind != "call":
             yield self._event("content_part.done", **self._place(part), part=_content(part))
-        yield self._event("output_item.done", output_index=part.index, item=item)
 
     def closing(self) -> Iterator[Json]:
         response = self.whole()
@@ -152,13 +178,15 @@ class ResponseReply(PartedReply):
         return place if part.kind == "call" else place | {"content_index": 0}
 
     def _id(self, part: Part) -> str:
-        return f"{ITEMS[self._type(part)][0]}_{self._serial}{part.index}"
+        return (
+            f"{ITEMS.get(self._type(part), ITEMS['function_call'])[0]}_{self._serial}{part.index}"
+        )
 
     def _type(self, part: Part) -> str:
         if part.kind != "call":
             return "message" if part.kind == "text" else "reasoning"
-        is_custom = part.name in self._tools and self._tools[part.name][1].type == "custom"
-        return "custom_tool_call" if is_custom else "function_call"
+        kind = self._tools[part.name][1].type if part.name in self._tools else "function"
+        return "custom_tool_call" if kind == "custom" else f"{kind}_call"
 
     def _item(self, part: Part) -> Json:
         kind = self._type(part)
@@ -167,6 +195,8 @@ class ResponseReply(PartedReply):
             return item | {"summary": [], "content": [_content(part)]}
         if kind == "message":
             return item | {"role": "assistant", "content": [_content(part)]}
+        if kind in BUILT_IN_CALLS:
+            return item | _built_in_call(kind, part)
         space, tool = self._tools.get(part.name, ("", part))  # a model may make up a name
         item |= {"call_id": part.call_id, "name": tool.name}
         item |= {"namespace": space} if space else {}
@@ -187,6 +217,15 @@ class ResponseReply(PartedReply):
 
 def _status(is_complete: bool) -> str:
     return "completed" if is_complete else "incomplete"
+
+
+def _built_in_call(kind: str, part: Part) -> Json:
+    field, always = BUILT_IN_CALLS[kind]
+    call = {
+        "call_id": part.call_id,
+        field: always | (decoded(part.text) if part.is_complete else {}),
+    }
+    return call | ({"execution": "client"} if kind == "tool_search_call" else {})
 
 
 def _content(part: Part) -> Json:

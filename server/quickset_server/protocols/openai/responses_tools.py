@@ -4,8 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ...chat.conversation import Json
+from ...chat.conversation import Json, Tool
 from ...http.bodies import Schema
+from ..client_tools import OPENAI
+from ..hosted import runnable
 from ..parameters import MAX_TOOLS, ToolName
 from .chat_tools import Custom, Function
 
@@ -22,7 +24,31 @@ class CustomTool(Custom):
     type: Literal["custom"]
 
 
-Member = FunctionTool | CustomTool
+class BuiltInTool(Schema):
+    """A tool that the client runs, and whose calls are items of a type of their own."""
+
+    type: Literal["shell", "local_shell", "apply_patch", "tool_search"]
+    description: str = ""
+    parameters: Json | None = None
+
+    @property
+    def name(self) -> str:
+        return self.type
+
+    def offered(self, name: str) -> Tool:
+        description, parameters = OPENAI[self.type]
+        return Tool(name, self.description or description, self.parameters or parameters)
+
+
+# For each such tool: the field of its call that holds the arguments, and what that always has.
+BUILT_IN_CALLS: dict[str, tuple[str, Json]] = {
+    "shell_call": ("action", {"commands": []}),
+    "local_shell_call": ("action", {"type": "exec", "command": [], "env": {}}),
+    "apply_patch_call": ("operation", {"type": "update_file", "path": "", "diff": ""}),
+    "tool_search_call": ("arguments", {}),
+}
+
+Member = FunctionTool | CustomTool | BuiltInTool
 
 
 class Namespace(Schema):
@@ -30,7 +56,7 @@ class Namespace(Schema):
     name: ToolName
     description: str = ""
     tools: Annotated[
-        list[Annotated[Member, Field(discriminator="type")]],
+        list[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]],
         Field(min_length=1, max_length=MAX_TOOLS),
     ]
 
@@ -41,36 +67,40 @@ class Namespace(Schema):
         return [first.model_copy(update={"description": text}), *others]
 
 
-def _refuse_hosted(tool: Any) -> Any:
+def _refuse_unknown(tool: Any) -> Any:
     kind = tool.get("type") if isinstance(tool, dict) else None
-    if kind not in (None, "function", "custom", "namespace"):
+    if kind not in (None, "function", "custom", "namespace", *OPENAI):
         raise ValueError(f"there is no built-in {kind!s:.50} tool here; turn it off in the client")
     return tool
 
 
 AnyTool = Annotated[
-    Member | Namespace, Field(discriminator="type"), BeforeValidator(_refuse_hosted)
+    Member | Namespace, Field(discriminator="type"), BeforeValidator(_refuse_unknown)
 ]
+AnyTools = Annotated[list[AnyTool], Field(max_length=MAX_TOOLS), BeforeValidator(runnable)]
 
 
 class Named(Schema):
+    type: str = ""
     name: str = ""
     namespace: str = ""
 
     @property
     def full_name(self) -> str:
-        return full_name(self.namespace, self.name)
+        return self.type if self.type in OPENAI else full_name(self.namespace, self.name)
 
 
 class ToolChoice(Named):
     """The strings are read as objects of that type."""
 
-    type: Literal["none", "auto", "required", "function", "custom", "allowed_tools"]
+    type: Literal[
+        "none", "auto", "required", "function", "custom", "allowed_tools", "shell", "apply_patch"
+    ]
     mode: Literal["auto", "required"] = "auto"
-    tools: list[Named] = Field(default=[])
+    tools: Annotated[list[Named], BeforeValidator(runnable)] = Field(default=[])
 
     def limits(self) -> Json:
-        if self.type in ("function", "custom"):
+        if self.type in ("function", "custom", *OPENAI):
             return {"allowed_tools": [self.full_name], "must_call": True, "parallel_calls": False}
         if self.type == "allowed_tools":
             names = [tool.full_name for tool in self.tools]
@@ -79,4 +109,4 @@ class ToolChoice(Named):
 
     def echo(self) -> str | Json:
         fields = self.model_dump(exclude_unset=True)
-        return fields if len(fields) > 1 else self.type
+        return fields if len(fields) > 1 or self.type in OPENAI else self.type
