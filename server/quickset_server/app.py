@@ -68,7 +68,7 @@ def create_app(worker: Worker, config: Config) -> FastAPI:
     post("/v1/messages/count_tokens")(messages.count_tokens)
     post("/v1/embeddings")(Embeddings(services, config).create)
     for path in "/v1/rerank", "/v2/rerank":
-        post(path)(Rerank(services, config).create)
+        post(path)(Rerank(services).create)
     post("/apply-template")(chats.apply_template)
     post("/tokenize")(tokens.tokenize)
     post("/detokenize")(tokens.detokenize)

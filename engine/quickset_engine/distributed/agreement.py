@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..backends import Traits, machine
-from ..checkpoints.locating import WEIGHTS
+from ..checkpoints.weights import weight_files
 from ..errors import LoadError
 from ..options import Options
 
@@ -52,7 +52,7 @@ def _digest(*parts: bytes) -> str:
 def _weights_digest(folder: Path) -> str:
     """Hash samples of each tensor, since training or converting changes a tensor all over."""
     tensors = {}
-    for path in folder.glob(WEIGHTS):
+    for path in weight_files(folder):
         with path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             header.pop("__metadata__", None)

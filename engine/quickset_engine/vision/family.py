@@ -16,7 +16,7 @@ from safetensors import safe_open
 from ..backends import Traits
 from ..checkpoints import metadata
 from ..checkpoints.checkpoint import Checkpoint
-from ..checkpoints.locating import WEIGHTS
+from ..checkpoints.weights import weight_files
 from ..images import Grid, ImageFormat
 from ..models.interface import TwoWay
 from ..models.seam import Module
@@ -57,7 +57,7 @@ class Family(ImageFormat):
     @cached_property
     def weight_bytes(self) -> int:
         total = 0
-        for path in self.checkpoint.folder.glob(WEIGHTS):
+        for path in weight_files(self.checkpoint.folder):
             with safe_open(path, "numpy") as file:
                 for name in filter(is_of_tower, file.keys()):
                     weight = file.get_slice(name)

@@ -92,7 +92,7 @@ ModelsDir = Annotated[
 ]
 Truncate = Annotated[
     bool,
-    option("truncate", "Cut a text that is too long to embed or rerank, and do not refuse it."),
+    option("truncate", "Cut a text that is too long to embed, and do not refuse it."),
 ]
 IdleUnload = Annotated[
     float | None,

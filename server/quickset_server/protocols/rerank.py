@@ -10,7 +10,6 @@ from starlette.responses import Response
 from quickset_engine.api import EncoderCheckpoint, RequestError, Text
 
 from ..chat.conversation import Json
-from ..config import Config
 from ..http.bodies import read_body
 from ..http.streaming import whole_reply
 from ..http.threads import off_loop
@@ -50,7 +49,7 @@ class RerankRequest(EncoderRequest):
 
 
 class Rerank:
-    def __init__(self, services: Services, config: Config) -> None:
+    def __init__(self, services: Services) -> None:
         self._services = services
 
     async def create(self, http: Request) -> Response:

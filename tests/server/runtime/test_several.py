@@ -14,7 +14,7 @@ import pytest
 
 import tiny
 from quickset_engine import LoadError, Options
-from quickset_engine.checkpoints import locating
+from quickset_engine.checkpoints import hub
 from quickset_engine.encoders import EncoderCheckpoint
 from quickset_engine.host.finding import find_offered
 from quickset_engine.loading.plan import plan_load
@@ -160,8 +160,8 @@ def test_a_request_names_no_path_and_causes_no_download(serve, checkpoint, monke
         calls.append(local_files_only)
         raise FileNotFoundError
 
-    monkeypatch.setattr(locating, "snapshot_download", fetch)
-    monkeypatch.setattr(locating, "hf_hub_download", fetch)
+    monkeypatch.setattr(hub, "snapshot_download", fetch)
+    monkeypatch.setattr(hub, "HfApi", fetch)
     with serve() as server:
         monkeypatch.setattr(
             "quickset_engine.loading.catalog.drafters_for", lambda _: ["no/drafter"]

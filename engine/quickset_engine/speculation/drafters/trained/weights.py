@@ -11,6 +11,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import infer_quant_config
 
 from ....backends import Backend
+from ....checkpoints.weights import weight_files
 from ....models import seam
 from ....models.attention import attend
 
@@ -24,7 +25,9 @@ DELICATE = re.compile(r"_conv\.|^head\.(?!markov_w)|\.(shared_expert_)?gate$")
 
 def read_tensors(folder: Path) -> Tensors:
     """Lazily: only the files' headers are read."""
-    files = (cast(Tensors, mx.load(str(path))) for path in sorted(folder.glob("*.safetensors")))
+    stored = sorted(folder.glob("*.safetensors"))
+    beside = [path for path in stored if not path.name.startswith(("model", "."))]  # an MTP head
+    files = (cast(Tensors, mx.load(str(path))) for path in [*beside, *weight_files(folder)])
     return {name: tensor for file in files for name, tensor in file.items()}
 
 
