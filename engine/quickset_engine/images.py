@@ -26,20 +26,21 @@ JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 Grid = tuple[int, int]  # rows and columns
 
-_sizes: dict[bytes, Grid] = {}  # by digest, so that a conversation's next turn decodes nothing
+_sizes: dict[tuple[str, bytes], Grid] = {}  # so that a conversation's next turn decodes nothing
 _large = threading.Lock()  # a small file may take half a gigabyte to decode, so those take turns
 
 
 class Image:
     """The bytes of a file in one of the `FORMATS`. Errors call it by `name`."""
 
-    def __init__(self, data: bytes, name: str = "the image") -> None:
-        """It reads only the file's header."""
+    def __init__(self, data: bytes, name: str = "the image", scope: str = "") -> None:
+        """Read the file's header. `scope` is that of the request which brings it."""
         self.data, self.name = data, name
         self._size: Grid | None = None
         if len(data) > MAX_BYTES:
             raise self.refusal(f"is larger than {MAX_BYTES >> 20} MiB")
         self.digest = hashlib.sha256(data).digest()
+        self._key = scope, self.digest  # or the time would show that another scope had sent it
         with self._opened(data) as picture:
             self.pixels: int = picture.width * picture.height
         if self.pixels > MAX_PIXELS:
@@ -47,12 +48,12 @@ class Image:
 
     def measure(self) -> Grid:
         """The height and width of `decode`'s result. So a damaged file is refused here."""
-        if not (size := self._size or _sizes.get(self.digest)):
+        if not (size := self._size or _sizes.get(self._key)):
             if len(_sizes) >= KNOWN_SIZES:
                 _sizes.clear()
             with _large if self.pixels > KEPT_PIXELS else nullcontext():
                 picture = self.decode()
-            size = _sizes[self.digest] = picture.height, picture.width
+            size = _sizes[self._key] = picture.height, picture.width
         self._size = size
         return size
 

@@ -52,13 +52,13 @@ class Images:
         spaced = probe(self._frame + TEXT)
         self._is_tight = probe([image, text]) == spaced.replace(f" {self._frame}", self._frame)
 
-    def take(self, chat: Chat) -> tuple[Chat, Attached]:
+    def take(self, chat: Chat, scope: str = "") -> tuple[Chat, Attached]:
         """Return the chat with only its images' numbers in the text, and those images."""
         if not (found := attachments(chat)):
             return chat, Attached([], self._write)
         if self._form and len(found) > MAX_IMAGES:
             raise RequestError(f"there are more than {MAX_IMAGES} images", "messages")
-        opened = [*map(self._open, found)]
+        opened = [self._open(attachment, scope) for attachment in found]
         if sum(image.pixels for image in opened if isinstance(image, Image)) > MAX_PIXELS:
             raise RequestError(f"the images have over {MAX_PIXELS:,} pixels together", "messages")
         images: list[Image] = []
@@ -71,7 +71,7 @@ class Images:
         messages = [turn | {"content": _tight(turn)} for turn in replaced(chat, texts).messages]
         return replace(chat, messages=messages), Attached(images, self._write)
 
-    def _open(self, attachment: Attachment) -> Image | str:
+    def _open(self, attachment: Attachment, scope: str) -> Image | str:
         """Read an image's header, or return the line that stands for it."""
         try:
             if attachment.kind in ("sound", "video"):
@@ -83,7 +83,7 @@ class Images:
                     " `image` among its input_modalities in /v1/models"
                 )
             name = attachment.name + (" which is not text or a PDF," * (attachment.kind == "file"))
-            return Image(attachment.data(), name)
+            return Image(attachment.data(), name, scope)
         except RequestError as error:
             return attachment.line(error)
 

@@ -219,3 +219,12 @@ def test_a_conversion_without_its_tower_cannot_see(checkpoint, make_engine):
         config.read_text().replace('"vision_config": null', '"vision_config": {"depth": 2}')
     )
     assert make_engine(blind, drafter="none").info.vision is None
+
+
+def test_no_scope_is_quicker_for_an_image_that_another_has_sent(monkeypatch):
+    data, decoded = seeing.saved(seeing.noise(77)), []
+    decode = Image.decode
+    monkeypatch.setattr(Image, "decode", lambda image: decoded.append(image) or decode(image))
+    for scope, count in ("one", 1), ("one", 1), ("other", 2):
+        Image(data, scope=scope).measure()
+        assert len(decoded) == count
