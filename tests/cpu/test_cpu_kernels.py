@@ -12,6 +12,7 @@ import pytest
 
 from helpers import floats, random_tree
 from quickset_cpu import CpuKernels, build
+from quickset_engine import LoadError
 from quickset_engine.backends import AttentionMetadata, Backend, Layout, checks, load_backend
 from quickset_engine.backends.cpu import with_kernels
 from quickset_engine.backends.ops import reference
@@ -229,12 +230,35 @@ def test_a_kernel_that_fails_its_check_falls_back_alone(best_backend, caplog):
     assert "no such instruction" in caplog.text
 
 
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
-def test_a_failed_build_falls_back(tmp_path, monkeypatch, compiler):
+@pytest.mark.parametrize(
+    ("compiler", "cause"),
+    [
+        ("no-such-compiler", "'no-such-compiler' was not found"),
+        ("sh -c 'echo error: no such flag >&2; exit 1'", "error: no such flag"),
+    ],
+)
+def test_a_failed_build_stops_with_its_cause_and_cure(tmp_path, monkeypatch, compiler, cause):
     monkeypatch.setenv("CXX", compiler)
-    backend = load_backend("auto", tmp_path)
-    assert backend.name == "reference"
-    assert compiler in backend.fallbacks["matrix"]
+    with pytest.raises(LoadError, match=rf"{cause}.*install g\+\+.*--kernels reference"):
+        load_backend("auto", tmp_path)
+    assert load_backend("reference", tmp_path).name == "reference"
+
+
+def test_a_home_that_cannot_hold_the_kernels_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(LoadError, match=r"Not a directory.*--home"):
+        load_backend("auto", tmp_path / "file")
+
+
+@pytest.mark.parametrize("kernel", ["matrix", "attention"])
+def test_an_essential_kernel_that_fails_its_check_stops_the_start(home, monkeypatch, kernel):
+    def check(name, *_):
+        if name == kernel:
+            raise checks.KernelMismatch("it differs")
+
+    monkeypatch.setattr(checks, "check", check)
+    with pytest.raises(LoadError, match=f"{kernel} kernel failed its check: it differs.*CXX"):
+        load_backend("auto", home)
 
 
 def test_built_kernels_need_no_compiler(home, best_backend, tmp_path, monkeypatch):

@@ -9,22 +9,41 @@ from typing import Any
 
 from quickset_cpu import BuildError, CpuKernels
 
-from ..errors import one_line
+from ..errors import LoadError, one_line
 from . import checks
-from .backend import OPS, Backend, Traits
+from .backend import Backend, Traits
 from .ops.attention import two_way_by_causal
 
 log = logging.getLogger(__name__)
 
+# The references of these are many times slower, and their rounding depends on the other rows.
+ESSENTIAL = "matrix", "attention"
+LAST_RESORT = "`--kernels reference` runs without the kernels, many times slower"
+
 
 def cpu_backend(home: Path) -> Backend:
+    """Raise `LoadError`, with the cause and the cure, unless the essential kernels work."""
+    folder = home / "kernels"
     try:
-        built = CpuKernels(home / "kernels")
+        built = CpuKernels(folder)
     except (BuildError, ImportError, OSError) as error:
-        log.warning("No CPU kernels, so decoding will be very slow: %s", one_line(error))
-        return Backend(fallbacks=dict.fromkeys(OPS, one_line(error)))
+        cure = (
+            "They need Python's headers and a C++20 compiler, which CXX can name: on Debian,"
+            " `apt install g++ python3-dev`"
+            if isinstance(error, BuildError)
+            else "Choose a --home that can be written to, and that allows execution"
+        )
+        cause = one_line(error)
+        raise LoadError(f"cannot build the CPU kernels: {cause}. {cure}. {LAST_RESORT}") from error
     attention = partial(two_way_by_causal, built.ops["attention"])
-    return with_kernels(built.name, built.ops | {"attention": attention})
+    backend = with_kernels(built.name, built.ops | {"attention": attention})
+    for name in ESSENTIAL:
+        if name in backend.fallbacks:
+            raise LoadError(
+                f"the CPU's {name} kernel failed its check: {backend.fallbacks[name]}. Delete"
+                f" {folder}, and name another compiler in CXX. {LAST_RESORT}"
+            )
+    return backend
 
 
 def with_kernels(backend_name: str, kernels: Mapping[str, Callable[..., Any]]) -> Backend:
@@ -36,7 +55,7 @@ def with_kernels(backend_name: str, kernels: Mapping[str, Callable[..., Any]]) -
             checks.check(name, kernel, getattr(backend, name), passed.get("matrix", backend.matrix))
         except checks.FAILURES as error:
             backend.fallbacks[name] = cause = one_line(error)
-            log.warning("The %s kernel failed its check, so its reference runs: %s", name, cause)
+            log.warning("The %s kernel failed its check, so it is not used: %s", name, cause)
         else:
             passed[name] = kernel
     return replace(backend, traits=traits_with(passed), **passed)

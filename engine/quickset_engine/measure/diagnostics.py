@@ -9,10 +9,10 @@ from functools import partial
 from importlib.metadata import version
 from typing import NamedTuple, cast
 
-from ..backends import load_backend, machine
+from ..backends import Backend, load_backend, machine
 from ..backends.autotune import Tuning
 from ..engine import Engine
-from ..errors import one_line
+from ..errors import LoadError, one_line
 from ..loading.loaded import LoadedModel
 from ..models import Segment, audit
 from ..options import Options
@@ -41,9 +41,12 @@ class Section(NamedTuple):
 def examine(model: str | None, options: Options) -> Iterator[Section]:
     """Read each section's lines before asking for the next section."""
     yield _section("Machine", _machine)
-    yield _section("Kernels", partial(_kernels, options))
+    backends: list[Backend] = []
+    yield _section("Kernels", partial(_kernels, options, backends.append))
     if model is None:
         return
+    if not backends:  # the model can be checked without the kernels
+        options = replace(options, kernels="reference")
     kept: list[LoadedModel] = []
     yield _section("Model", partial(_load, model, options, kept.append))
     for loaded in kept:
@@ -56,7 +59,8 @@ def _section(title: str, find: Callable[[], Iterator[Line]]) -> Section:
         try:
             yield from find()
         except Exception as error:
-            yield Line(one_line(error), is_fault=True)
+            cause = str(error) if isinstance(error, LoadError) else one_line(error)
+            yield Line(cause, is_fault=True)
 
     return Section(title, lines())
 
@@ -72,14 +76,9 @@ def _machine() -> Iterator[Line]:
     yield Line(f"python: {platform.python_version()}")
 
 
-def _kernels(options: Options) -> Iterator[Line]:
-    backend = load_backend(options.kernels, options.home)
+def _kernels(options: Options, keep: Callable[[Backend], None]) -> Iterator[Line]:
+    keep(backend := load_backend(options.kernels, options.home))
     yield Line(f"back end: {backend.name}")
-    if (
-        backend.name == "reference" and backend.fallbacks
-    ):  # nothing was built, all for the same reason
-        yield from (Line(cause, is_fault=True) for cause in set(backend.fallbacks.values()))
-        return
     for tuning in try_kernels(backend):
         yield from _tuning_lines(tuning, can_lose=backend.name == "metal")
 

@@ -82,12 +82,14 @@ def test_auto_takes_the_known_partner_or_lookup(make_engine, checkpoint, tmp_pat
 
 
 @pytest.mark.cpu_kernels
-def test_without_a_compiler_the_server_warns_and_serves(checkpoint, tmp_path):
-    env = {"CXX": "no-such-compiler", "QUICKSET_MODEL": checkpoint(), "QUICKSET_CONTEXT": "99"}
-    with server_process(tmp_path / "log", tmp_path, env=env) as server:
-        assert "no-such-compiler" in server.http.get("/health").json()["kernel_fallbacks"]["matrix"]
-        assert server.metric("kernel_fallbacks") > 0
-        assert "No CPU kernels" in server.log.read_text()
+def test_without_a_compiler_the_server_stops_unless_the_reference_is_asked_for(
+    checkpoint, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    last = failure(tmp_path, "--model", checkpoint(), "--kernels", "auto")
+    assert all(part in last for part in ("no-such-compiler", "g++", "--kernels reference"))
+    env = {"QUICKSET_KERNELS": "reference", "QUICKSET_MODEL": checkpoint()}
+    with server_process(tmp_path / "log", tmp_path, env=env | {"QUICKSET_CONTEXT": "99"}) as server:
         assert server.chat(max_tokens=3, seed=1).usage.completion_tokens == 3
         assert server.openai.models.list().data[0].max_model_len == 99
 
