@@ -28,3 +28,8 @@ class Config:
     models_dirs: Sequence[Path] = ()
     idle_unload_s: float | None = None
     truncate: bool = False  # what an encoder does with too long an input, unless the request says
+
+    @property
+    def is_local_only(self) -> bool:
+        """Without a key, only this machine may come in, unless the user has accepted anyone."""
+        return not (self.api_key or self.allow_unauthenticated)

@@ -1,10 +1,20 @@
 """The log's format, and a limit on how fast any one warning can fill it."""
 
 import logging
+import re
 from dataclasses import dataclass
 
 BURST = 20
 WINDOW_S = 10.0
+# A long run of hexadecimal digits, unless it is a revision in the path of a downloaded model.
+ID = re.compile(r"(?i)(?<![0-9a-f])(?<!/snapshots/)([0-9a-f]{8})[0-9a-f]{12,}")
+
+
+class Discreet(logging.Formatter):
+    """Cuts ids short in any line, since a response's id is all it takes to fetch a conversation."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return ID.sub(r"\1...", super().format(record))
 
 
 @dataclass
@@ -36,8 +46,7 @@ class Throttle(logging.Filter):
 def set_up_logging() -> None:
     handler = logging.StreamHandler()
     handler.addFilter(Throttle())
-    logging.basicConfig(
-        format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S", handlers=[handler]
-    )
+    handler.setFormatter(Discreet("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    logging.basicConfig(handlers=[handler])
     for package in "quickset_server", "quickset_engine":
         logging.getLogger(package).setLevel(logging.INFO)

@@ -18,7 +18,7 @@ import uvicorn
 
 from .app import create_app
 from .config import Config
-from .http.access import is_loopback
+from .http.access import is_local_name, is_loopback
 from .http.connections import Connection
 from .runtime.worker import FindModels, Worker
 
@@ -48,11 +48,7 @@ def serve(config: Config, find: FindModels | None = None, fault: Fault = lambda:
         )[0]
         listener = socket.socket(family, kind, socket.IPPROTO_TCP)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if not (is_loopback(str(address[0])) or config.api_key or config.allow_unauthenticated):
-            raise StartError(
-                f"anyone who can reach {config.host} could use the model: set --api-key,"
-                " or accept that with --allow-unauthenticated"
-            )
+        _require_a_key_if_exposed(config, str(address[0]))
         listener.bind(address)
 
     # Or each full collection walks all that was imported, in mid-round. A model stays collectable.
@@ -80,6 +76,17 @@ def serve(config: Config, find: FindModels | None = None, fault: Fault = lambda:
         sys.exit(1)
     if worker.is_alive:
         _exit_now()
+
+
+def _require_a_key_if_exposed(config: Config, address: str) -> None:
+    """A server on loopback needs another name only when a proxy or a tunnel leads to it."""
+    ways_in = [] if is_loopback(address) else [config.host]
+    ways_in += [f"--allow-host {name}" for name in config.allow_hosts if not is_local_name(name)]
+    if ways_in and config.is_local_only:
+        raise StartError(
+            f"anyone who can reach the server through {ways_in[0]} could use the model:"
+            " set --api-key, or accept that with --allow-unauthenticated"
+        )
 
 
 def _exit_now() -> NoReturn:

@@ -34,6 +34,7 @@ def chat(
     host: flags.ServerHost = Config.host,
     port: flags.ServerPort = Config.port,
     api_key: flags.ServerKey = None,
+    api_key_file: flags.ApiKeyFile = None,
     home: flags.Home = None,
 ) -> None:
     """Talk to a model in the terminal. Piped input is answered once."""
@@ -41,8 +42,8 @@ def chat(
     piped = None if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig", "replace")
     if piped is not None and not piped.strip():
         sys.exit("quickset: the input is empty")
-    model = flags.one_model(command, name, model)
-    with endpoint(model, host, port, api_key, flags.parse_home(home)) as server:
+    model, key = flags.one_model(command, name, model), flags.one_key(api_key, api_key_file)
+    with endpoint(model, host, port, key, flags.parse_home(home)) as server:
         if piped is None:
             return _converse(server, opening)
         try:

@@ -33,20 +33,22 @@ def launch(
     host: flags.ServerHost = Config.host,
     port: flags.ServerPort = Config.port,
     api_key: flags.ServerKey = None,
+    api_key_file: flags.ApiKeyFile = None,
     home: flags.Home = None,
 ) -> None:
     """Run claude, codex, opencode or aider on a local model."""
     if not (program := shutil.which(name)):
         sys.exit(f"quickset: {name} is not on PATH. `{AGENTS[name].install}` installs it")
+    key = flags.one_key(api_key, api_key_file)
     with (
-        endpoint(model, host, port, api_key, flags.parse_home(home)) as server,
+        endpoint(model, host, port, key, flags.parse_home(home)) as server,
         TemporaryDirectory() as scratch,
     ):
         if server.context < LEAST_CONTEXT:
             typer.echo(f"A context of {server.context} tokens is little for an agent", err=True)
         setup = AGENTS[name].set_up(server, Path(scratch))
         variables = {**os.environ, **_past_proxies(server.url), **setup.variables}
-        environment = {key: value for key, value in variables.items() if value is not None}
+        environment = {name: value for name, value in variables.items() if value is not None}
         status = _run([program, *setup.arguments, *(arguments or ())], environment)
     sys.exit(status)
 

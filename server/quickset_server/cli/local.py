@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
@@ -116,7 +117,8 @@ def _started(model: str | None, host: str, port: int, key: str, home: Path) -> I
     path = home / f"server-{port}.log"
     try:
         home.mkdir(parents=True, exist_ok=True)
-        log = path.open("w")
+        path.unlink(missing_ok=True)  # an earlier file would keep its mode, and its readers
+        log = open(path, "x", opener=partial(os.open, mode=0o600))  # noqa: SIM115
     except OSError as error:
         raise StartError(f"cannot write {path}: {error.strerror}; see --home") from error
     print(f"Starting a server. Its log is {path}", file=sys.stderr)

@@ -43,8 +43,10 @@ def parse_key(text: str) -> str:
 
 
 def parse_origin(text: str) -> str:
-    if not re.fullmatch(r"\*|null|[\w+.-]+://[^/*\s]+/?", text):
-        raise typer.BadParameter(f"{text!r} is not an origin such as https://chat.example:8443")
+    if not re.fullmatch(r"\*|null|[\w+.-]+://([^/*\s]+|\*)/?", text):
+        raise typer.BadParameter(
+            f"{text!r} is not an origin such as https://chat.example:8443 or vscode-webview://*"
+        )
     return text
 
 
@@ -182,11 +184,15 @@ ApiKey = Annotated[
         parser=parse_key,
     ),
 ]
+ApiKeyFile = Annotated[
+    Path | None,
+    option("api-key-file", "A file that holds the key, in place of --api-key.", metavar="FILE"),
+]
 AllowOrigin = Annotated[
     list[str] | None,
     option(
         "allow-origin",
-        "A web origin that may call the server, or * for all. Repeatable.",
+        "A web origin that may call the server, SCHEME://* for a whole scheme, or * for all. Repeatable.",
         metavar="URL",
         parser=parse_origin,
     ),
@@ -196,7 +202,7 @@ AllowHost = Annotated[
     option("allow-host", "Another name for the server, or * for all. Repeatable.", metavar="NAME"),
 ]
 AllowUnauthenticated = Annotated[
-    bool, option("allow-unauthenticated", "Listen beyond loopback without an API key.")
+    bool, option("allow-unauthenticated", "Let other machines in without an API key.")
 ]
 StallTimeout = Annotated[
     float,
@@ -224,6 +230,19 @@ def one_model(context: typer.Context, argument: str | None, flag: Flag) -> str |
     if argument not in (None, flag) and source and source.name == "COMMANDLINE":
         raise typer.BadParameter(f"both {argument} and {flag} are given; --offer adds a model")
     return flag if argument is None else argument
+
+
+def one_key(key: str | None, file: Path | None) -> str | None:
+    """Return the key that is given or that the file holds. If there are both, they must agree."""
+    if file is None:
+        return key
+    try:
+        stored = parse_key(file.expanduser().read_text("utf-8-sig", "replace").strip())
+    except (OSError, typer.BadParameter) as error:
+        raise typer.BadParameter(str(error), param_hint="--api-key-file") from error
+    if key not in (None, stored):
+        raise typer.BadParameter("it holds another key than --api-key", param_hint="--api-key-file")
+    return stored
 
 
 def parse_rows(text: str) -> int | None:

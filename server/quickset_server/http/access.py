@@ -1,12 +1,14 @@
-"""Who may talk to the server: the Host, the web origin and the API key."""
+"""Who may talk to the server: the Host, the web origin, proxies and the API key."""
 
 import ipaddress
+import re
 import secrets
 import socket
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from fastapi import FastAPI, Request
+from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -23,8 +25,13 @@ def protect(app: FastAPI, config: Config) -> None:
     access = Access(config)
     app.add_middleware(Guard, check=access.check_key)
     app.add_middleware(
-        CORSMiddleware, allow_origin_regex=".*", allow_methods=["*"], allow_headers=["*"]
+        CORSMiddleware,
+        allow_origin_regex=".*",
+        allow_methods=["*"],
+        allow_headers=["*"],
+        allow_private_network=True,
     )
+    app.add_middleware(Guard, check=access.check_proxy)
     app.add_middleware(Guard, check=access.check_source)
 
 
@@ -33,9 +40,15 @@ def is_loopback(host: str) -> bool:
     return address.is_loopback if address else host.split(".")[-1] == "localhost"
 
 
+def is_local_name(host_and_port: str) -> bool:
+    """Say whether this name can only mean the machine on which it is used."""
+    name = _hostname(host_and_port)
+    return is_loopback(name) or name == DOCKER_HOST
+
+
 class Access:
     def __init__(self, config: Config) -> None:
-        self._key = config.api_key
+        self._key, self._is_local_only = config.api_key, config.is_local_only
         self._origins = {origin.lower().rstrip("/") for origin in config.allow_origins}
         self._hosts = {DOCKER_HOST, *map(_hostname, (config.host, *config.allow_hosts))}
         self._is_public = not is_loopback(config.host)
@@ -53,11 +66,20 @@ class Access:
             raise ApiError(403, message, code="host_not_allowed")
         if (origin := request.headers.get("origin")) is None:
             return
-        site = origin.lower().partition("://")[2]
-        is_ours = site == host or is_loopback(_hostname(site)) or _hostname(site) == DOCKER_HOST
-        if not (is_ours or self._origins & {origin.lower(), "*"}):
+        scheme, _, site = origin.lower().partition("://")
+        is_allowed = self._origins & {origin.lower(), f"{scheme}://*", "*"}
+        if not (site == host or is_local_name(site) or is_allowed):
             message = f"the origin {origin!r:.100} is not allowed; see --allow-origin"
             raise ApiError(403, message, code="origin_not_allowed")
+
+    def check_proxy(self, request: Request) -> None:
+        """A proxy that rewrites the Host needs no --allow-host, but most name their visitor."""
+        if self._is_local_only and not all(map(_is_this_machine, _visitors(request.headers))):
+            message = (
+                "a proxy's visitors are not served without a key: start the server with --api-key,"
+                " or accept anyone with --allow-unauthenticated"
+            )
+            raise ApiError(403, message, code="proxy_not_allowed")
 
     def check_key(self, request: Request) -> None:
         if self._key is None or request.scope["path"] in OPEN_PATHS:
@@ -87,6 +109,19 @@ class Guard:
             except ApiError as error:
                 answer = await refuse(Request(scope), error)
         await answer(scope, receive, send)
+
+
+def _visitors(headers: Headers) -> list[str]:
+    """Return the addresses for which proxies say that they have passed this request on."""
+    listed = ",".join([*headers.getlist("x-forwarded-for"), *headers.getlist("x-real-ip")])
+    forwarded = re.findall(r'(?i)\bfor="?([^";,]*)', ",".join(headers.getlist("forwarded")))
+    return [*listed.replace(",", " ").split(), *forwarded]
+
+
+def _is_this_machine(visitor: str) -> bool:
+    """The address may have a port, and Node's proxies write IPv4 inside IPv6."""
+    visitor = visitor.removeprefix("::ffff:")
+    return is_loopback(visitor) or is_loopback(_hostname(visitor))
 
 
 def _hostname(host_and_port: str) -> str:
