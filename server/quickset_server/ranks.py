@@ -2,12 +2,12 @@
 
 import gc
 import signal
-import sys
 
-from quickset_engine.api import distributed, one_line
+from quickset_engine.api import LoadError, distributed, one_line
 
 from . import serving
 from .config import Config
+from .http.access import is_local_name
 
 
 def serve(config: Config) -> None:
@@ -16,8 +16,9 @@ def serve(config: Config) -> None:
         serving.serve(config)
         return
     _refuse_other_models(config)
+    _require_a_key_if_exposed(config)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait for MLX to return
-    link = distributed.join()
+    link = distributed.join(config.api_key or "")
     if not link.rank:
         _lead(distributed.Leader(link), config)
         return
@@ -36,11 +37,19 @@ def _lead(leader: distributed.Leader, config: Config) -> None:
         )
     except distributed.PipelineError as error:
         raise serving.StartError(error) from error
-    finally:  # the other ranks end too, and with the same cause
-        cause = sys.exception()
-        if isinstance(cause, SystemExit):
-            cause = RuntimeError("rank 0's engine has stopped")
-        leader.close(one_line(cause) if cause else None)
+    except (serving.StartError, LoadError) as error:
+        leader.close(one_line(error))  # if the model was never loaded, the others are still waiting
+        raise
+
+
+def _require_a_key_if_exposed(config: Config) -> None:
+    exposed = [address for address in distributed.addresses() if not is_local_name(address)]
+    if exposed and config.is_local_only:
+        raise serving.StartError(
+            f"anyone who can reach {exposed[0]} could join as a rank and read every conversation:"
+            " give all ranks the same --api-key-file (mlx.launch does not pass QUICKSET_API_KEY"
+            " on), or accept that with --allow-unauthenticated"
+        )
 
 
 def _refuse_other_models(config: Config) -> None:

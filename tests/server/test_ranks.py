@@ -8,6 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from quickset_engine import distributed
+from quickset_server.config import Config
+from quickset_server.ranks import serve
+from quickset_server.serving import StartError
 from ranks import launched
 from servers import QUICKSET, Client, wait_until
 
@@ -18,10 +22,10 @@ STALL_S = 4
 
 @pytest.fixture
 def start(tmp_path, home, best_backend, checkpoint):
-    def launch(*own_flags):
+    def launch(*own_flags, first_flags=()):
         flags = ["--port", "0", "--home", str(home), "--stall-timeout", str(STALL_S), "--rows", "4"]
         command = [*QUICKSET, "serve", "--model", checkpoint("qwen3_5"), *flags]
-        return launched(tmp_path, [command, [*command, *own_flags]])
+        return launched(tmp_path, [[*command, *first_flags], [*command, *own_flags]])
 
     return launch
 
@@ -66,3 +70,27 @@ def test_a_rank_with_another_flag_is_refused(start):
             assert process.wait(200) == 1
             last = process.log.read_text().splitlines()[-1]
             assert last.endswith("rank 1 differs from rank 0 in its --kv-bits (8, not unset)")
+
+
+def test_a_rank_without_the_key_gets_nothing(start, tmp_path):
+    (file := tmp_path / "key").write_text("sesame\n")
+    with start(first_flags=["--api-key-file", str(file)]) as processes:
+        for rank, process in enumerate(processes):
+            assert process.wait(200) == 1
+            _waiting, last = process.log.read_text().splitlines()
+            assert last.endswith(f"rank {1 - rank} does not have the key that rank {rank} has")
+
+
+def test_ranks_beyond_loopback_need_a_key(tmp_path, monkeypatch):
+    (hostfile := tmp_path / "hosts.json").write_text('[["127.0.0.1:1"], ["192.0.2.7:2"]]')
+    monkeypatch.setenv("MLX_HOSTFILE", str(hostfile))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(distributed, "join", lambda secret: pytest.fail(f"joins with {secret!r}"))
+    with pytest.raises(StartError, match=r"192\.0\.2\.7:2 .*--api-key-file"):
+        serve(Config(model=""))
+    for settings, secret in (
+        ({"api_key": "sesame"}, "sesame"),
+        ({"allow_unauthenticated": True}, ""),
+    ):
+        with pytest.raises(pytest.fail.Exception, match=f"joins with {secret!r}"):
+            serve(Config(model="", **settings))

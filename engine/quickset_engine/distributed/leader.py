@@ -1,14 +1,12 @@
 """Rank 0 leads the pipeline. It alone decides, and the others do as its commands say."""
 
 import itertools
-import threading
 import time
 from contextlib import suppress
 from typing import Any
 
-from ..backends import machine
 from ..cache import Tensors
-from .link import WATCH_EVERY_S, Link, Message, PipelineError
+from .link import Link, Message, PipelineError
 
 BEATS = 4  # within the stall timeout, while there is no pass
 LAST_TRIP_S = 3.0
@@ -25,9 +23,6 @@ class Leader:
         self._freed: list[int] = []
         self._stall_s: float | None = None
         self._last_trip = time.monotonic()
-        self._lock = threading.Lock()
-        self._closed = threading.Event()
-        self._keeper: threading.Thread | None = None
 
     def tell(self, *command: Any, before_frees: bool = False) -> None:
         """Queue a call of the method of `Follower` that has this name."""
@@ -46,7 +41,7 @@ class Leader:
         return self.trip(Message({"kind": "pass", "commands": commands, **fields}, hidden)).arrays
 
     def trip(self, message: Message) -> Message:
-        with self._lock, self.link.within(self._stall_s):
+        with self.link.within(self._stall_s):
             message.fields["stall_s"] = self._stall_s
             self.link.send(message)
             reply = self.link.receive()
@@ -56,35 +51,26 @@ class Leader:
         return reply
 
     def watch(self, stall_s: float) -> None:
-        """Limit a trip to so many seconds from now on, and try an idle pipeline now and then."""
+        """Limit a trip to so many seconds from now on, and tell the other ranks."""
         self._stall_s = stall_s
-        self._keeper = threading.Thread(target=self._keep, args=(stall_s,), daemon=True)
-        self._keeper.start()
+        self.trip(Message({"kind": "beat"}))
+
+    def keep_alive(self) -> None:
+        """Look for a lost rank, and send a heartbeat if one is due. `link.fault` has the result."""
+        with suppress(PipelineError):
+            self.link.check()
+            if self._stall_s and time.monotonic() > self._last_trip + self._stall_s / BEATS:
+                self.trip(Message({"kind": "beat"}))
 
     def close(self, cause: str | None = None) -> None:
-        """Have the other ranks exit: with an error, if there is a cause."""
-        self._closed.set()
-        if self._keeper:
-            self._keeper.join()
+        """Have the other ranks exit: with an error, if there is a cause. It acts only once."""
+        if self.link.fault:
+            return
         self._stall_s = LAST_TRIP_S
         with suppress(PipelineError):
             self.trip(Message({"kind": "fault", "cause": cause} if cause else {"kind": "stop"}))
-        self.link.fail("the pipeline is closed")
+        self.link.fail(cause or "the pipeline is closed")
 
     def _tell_frees(self) -> None:
         while self._freed:
             self._commands.append(["free", self._freed.pop()])
-
-    def _keep(self, stall_s: float) -> None:
-        """Send heartbeats, from the one other thread that uses MLX."""
-        try:
-            self.trip(Message({"kind": "beat"}))
-            while not self._closed.wait(WATCH_EVERY_S):
-                with self._lock:
-                    self.link.check()
-                if time.monotonic() > self._last_trip + stall_s / BEATS:
-                    self.trip(Message({"kind": "beat"}))
-        except PipelineError:
-            return  # `link.fault` tells
-        finally:
-            machine.release_thread()

@@ -1,30 +1,24 @@
 """Carries messages from each rank to the next, over `mx.distributed`."""
 
 import json
-import logging
 import math
-import os
 import select
 import socket
-import stat
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from ..cache import Tensors
-from ..errors import LoadError, one_line
-
-log = logging.getLogger(__name__)
+from .seal import Seal, new_nonce
 
 WATCH_EVERY_S = 0.25
-RDMA = "MLX_IBV_DEVICES"  # which `mlx.launch` sets for MLX's Thunderbolt back end
+PROOF_S = 60.0  # for all ranks to join and prove the secret, once both neighbours have connected
 
 
 class PipelineError(RuntimeError):
@@ -38,15 +32,15 @@ class Message:
     fields: dict[str, Any]
     arrays: Tensors = field(default_factory=dict)
 
-    def encode(self) -> mx.array:
+    def encode(self) -> bytes:
         kinds = [(name, a.shape, str(a.dtype).split(".")[-1]) for name, a in self.arrays.items()]
         text = json.dumps([self.fields, kinds]).encode()
         data = [np.asarray(array.flatten().view(mx.uint8)) for array in self.arrays.values()]
-        return mx.array(np.concatenate([np.frombuffer(text + b"\n", np.uint8), *data]))
+        return b"".join([text, b"\n", *(part.data for part in data)])
 
     @classmethod
-    def decode(cls, encoded: mx.array) -> "Message":
-        text, _, data = bytes(memoryview(encoded)).partition(b"\n")  # type: ignore[arg-type]
+    def decode(cls, encoded: bytes) -> "Message":
+        text, _, data = encoded.partition(b"\n")
         (fields, kinds), arrays, start = json.loads(text), {}, 0
         for name, shape, kind in kinds:
             dtype = getattr(mx, kind)
@@ -56,40 +50,6 @@ class Message:
         return cls(fields, arrays)
 
 
-def is_launched() -> bool:
-    """Say whether this process is one of several ranks. For one host, `mlx.launch` names none."""
-    if not (hostfile := os.environ.get("MLX_HOSTFILE")):
-        return RDMA in os.environ
-    try:
-        return len(json.loads(Path(hostfile).read_bytes().strip() or "[]")) > 1
-    except (OSError, ValueError, TypeError) as error:
-        raise LoadError(f"cannot read MLX_HOSTFILE, {hostfile}: {one_line(error)}") from error
-
-
-def join() -> "Link":
-    """Wait for the other ranks. No other thread may be opening sockets meanwhile."""
-    log.info("Rank %s is waiting for the others", os.environ.get("MLX_RANK", "?"))
-    before, is_rdma = _connections(), RDMA in os.environ
-    try:
-        group = mx.distributed.init(strict=True, backend="jaccl" if is_rdma else "ring")
-    except (RuntimeError, ValueError) as error:
-        raise LoadError(f"cannot join the other ranks: {one_line(error)}") from error
-    carriers = set() if is_rdma else _connections() - before
-    return Link(group, [socket.socket(fileno=os.dup(fd)) for fd in carriers])
-
-
-def _connections() -> set[int]:
-    """Return the descriptors of connected sockets. MLX leaves its failed attempts open."""
-    found = set()
-    for fd in [int(path.name) for path in Path("/dev/fd").iterdir()]:
-        with suppress(OSError):
-            if stat.S_ISSOCK(os.fstat(fd).st_mode):
-                with socket.socket(fileno=os.dup(fd)) as connection:
-                    connection.getpeername()
-                found.add(fd)
-    return found
-
-
 class Link:
     """MLX's receive spins on a core until its data comes, and neither it nor a send ever gives up.
 
@@ -97,17 +57,27 @@ class Link:
     transfer that is overdue. Only MLX reads from them or writes to them.
     """
 
-    def __init__(self, group: mx.distributed.Group, sockets: list[socket.socket]) -> None:
+    def __init__(
+        self, group: mx.distributed.Group, sockets: list[socket.socket], secret: str
+    ) -> None:
+        """Raise `PipelineError` unless every rank proves that it has the same secret."""
         self.rank, self.size = group.rank(), group.size()
         self.fault: str | None = None  # why it is broken
         self._group, self._sockets = group, sockets
         self._left, self._right = (self.rank - 1) % self.size, (self.rank + 1) % self.size
         self._deadline: tuple[float, float] | None = None  # and the seconds that led to it
         threading.Thread(target=self._watch, daemon=True).start()
+        with self.within(PROOF_S):
+            self._seal = Seal(secret, self._gather(new_nonce()), self.rank)
+            strangers = self._seal.strangers(self._gather(self._seal.proof(self.rank)))
+        if strangers:
+            raise PipelineError(
+                f"rank {strangers[0]} does not have the key that rank {self.rank} has"
+            )
 
     def send(self, message: Message) -> None:
-        body = message.encode()
         with self._talking_to(self._right):
+            body = _array(self._seal.close(message.encode()))
             for array in mx.array([body.size], mx.int64), body:
                 mx.eval(mx.distributed.send(array, self._right, group=self._group))
 
@@ -119,7 +89,9 @@ class Link:
             size = mx.distributed.recv((1,), mx.int64, self._left, group=self._group).item()
             body = mx.distributed.recv((size,), mx.uint8, self._left, group=self._group)  # type: ignore[arg-type]
             mx.eval(body)
-        return Message.decode(body)
+        if (encoded := self._seal.open(np.asarray(body).tobytes())) is None:
+            raise self.fail(f"a message from rank {self._left} was altered on its way")
+        return Message.decode(encoded)
 
     def check(self) -> None:
         """Raise `PipelineError` if a neighbour has gone, and has left nothing to receive."""
@@ -144,6 +116,13 @@ class Link:
         finally:
             self._deadline = None
 
+    def _gather(self, own: bytes) -> list[bytes]:
+        """Return each rank's bytes. Their number is fixed, so a stranger decides nothing."""
+        with self._talking_to(self._left):
+            rows = mx.distributed.all_gather(_array(own)[None], group=self._group)
+            mx.eval(rows)
+        return [row.tobytes() for row in np.asarray(rows)]
+
     @contextmanager
     def _talking_to(self, rank: int) -> Iterator[None]:
         if self.fault:
@@ -158,6 +137,10 @@ class Link:
             time.sleep(WATCH_EVERY_S)
             if (deadline := self._deadline) and time.monotonic() > deadline[0]:
                 self.fail(f"nothing came from rank {self._left} for {deadline[1]:g} s")
+
+
+def _array(data: bytes) -> mx.array:
+    return mx.array(np.frombuffer(data, np.uint8))
 
 
 def _peek(connection: socket.socket) -> bytes | None:

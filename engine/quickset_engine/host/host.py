@@ -49,7 +49,13 @@ class Host:
         return bool(self._waiting or self._busy)
 
     @property
-    def next_expiry(self) -> float:
+    def patience(self) -> float:
+        """The seconds after which `admit` is due, even if no request has come."""
+        tending = [model.tend_every_s for model in self._loaded]
+        return max(0, min([self._next_expiry - time.monotonic(), *tending]))
+
+    @property
+    def _next_expiry(self) -> float:
         """The time at which the next idle model is due to be unloaded."""
         return min((model.used_at for model in self._idle), default=math.inf) + self._idle_s
 
@@ -67,7 +73,10 @@ class Host:
         self._waiting.append(request)
 
     def admit(self) -> Updates:
-        """Hand waiting requests to their models. This is where loads take their time."""
+        """Hand waiting requests to their models. This is where loads take their time.
+
+        It also unloads the models that have been idle for too long, and tends the others.
+        """
         left = [request for request in self._waiting if request[0].abandoned]
         ended = [job.end("abort") for job in self._withdraw(left)]
         while self._waiting:
@@ -81,8 +90,10 @@ class Host:
                 ended += self._give_up(model, error)
             if model.state == "failed":
                 machine.free_memory()  # now that no traceback refers to its weights
-        while time.monotonic() >= self.next_expiry:
+        while time.monotonic() >= self._next_expiry:
             self._unload(self._idle[0], f"after {self._idle_s:g} s without a request")
+        for model in self._loaded:
+            model.tend()
         return ended
 
     def step(self) -> Updates:

@@ -1,5 +1,6 @@
 """A served model as the host sees it, whichever kind it is, and the jobs that it runs."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,6 +42,7 @@ class ServedModel(ABC, Generic[Work]):
     """
 
     info: ModelInfo
+    tend_every_s = math.inf  # the longest that the host may leave between two calls of `tend`
 
     def __init__(self, name: str, source: str, folder: Path, kind: Kind, options: Options) -> None:
         self.name, self.kind, self.options = name, kind, options
@@ -81,6 +83,9 @@ class ServedModel(ABC, Generic[Work]):
 
     @abstractmethod
     def step(self) -> Updates: ...
+
+    def tend(self) -> None:
+        """Do what a loaded model needs even while it has no request."""
 
     def failure(self, cause: Exception) -> LoadError:
         """Count a failed load, and return the error for the requests that waited for it."""

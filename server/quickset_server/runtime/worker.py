@@ -149,13 +149,12 @@ class Worker:
         return True
 
     def _next_request(self, host: Host) -> Sequence[ClientJob] | None:
-        """Meanwhile write the disk cache, a file at a time. `Empty` means a model has expired."""
+        """Meanwhile write the disk cache, a file at a time. `Empty` means `admit` is due."""
         with suppress(Empty):
             return self._inbox.get(timeout=IDLE_S)
         while self._inbox.empty() and host.write_cache():
             pass
-        seconds = max(0, host.next_expiry - time.monotonic())
-        return self._inbox.get(timeout=min(seconds, threading.TIMEOUT_MAX / 2))
+        return self._inbox.get(timeout=min(host.patience, threading.TIMEOUT_MAX / 2))
 
     def _watch(self) -> None:
         while not self._stopped.wait(WATCH_EVERY_S):
