@@ -2,6 +2,10 @@
 
 The page needs those places to mark each token, and markdown-it gives only a block's lines. So a
 cursor follows the tree through the source.
+
+A little Markdown can ask for a lot: a table pads each row to its header's width, a reference
+repeats its address, and nested quotes and brackets are scanned again and again. So a text has an
+allowance of work in proportion to its length, and is shown as it is written if that runs out.
 """
 
 import re
@@ -9,6 +13,7 @@ from itertools import accumulate
 from typing import Any
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
 from markdown_it.tree import SyntaxTreeNode
 from pydantic import Field
 from starlette.requests import Request
@@ -21,18 +26,49 @@ from ..http.threads import off_loop
 Node = dict[str, Any]  # {"tag", "attributes", "children"} or {"text", "at"}
 
 MAX_CHARACTERS = 200_000  # the page shows a longer text as it is written
+# A step is one try of the parser's rules. A table of one-letter cells takes 3.5 for each character.
+STEPS_PER_CHARACTER, FREE_STEPS = 5, 5000
+STEPS_PER_TOKEN, ADDRESS_PER_STEP = 2, 16
 LINE_END = re.compile(r"\r\n?|\n")
 # From the end of a link's text: a destination with a title, or a reference.
 LINK_END = re.compile(r"\s*\](?:\((?:[^()]|\([^()]*\))*\)|\[[^\[\]]*\])?")
 
 
+class TooMuchWork(Exception):
+    """A text has used up its allowance."""
+
+
+class Allowance:
+    def __init__(self, source: str) -> None:
+        self._left = FREE_STEPS + STEPS_PER_CHARACTER * len(source)
+        self._tokens = 0
+
+    def spend(self, steps: int) -> None:
+        self._left -= steps
+        if self._left < 0:
+            raise TooMuchWork
+
+    def block_rule(self, state: StateBlock, *_: object) -> bool:
+        """A rule that matches nothing. It is tried at every line of a quote, a list or a table."""
+        self.spend(1 + STEPS_PER_TOKEN * (len(state.tokens) - self._tokens))
+        self._tokens = len(state.tokens)
+        return False
+
+    def inline_rule(self, *_: object) -> bool:
+        self.spend(1)
+        return False
+
+
 class Parser(MarkdownIt):
-    def __init__(self) -> None:
+    def __init__(self, allowance: Allowance) -> None:
         super().__init__("gfm-like", {"html": False, "maxNesting": 100})
         # Line breaks and indentation stay as they were typed, and escapes keep their source.
         self.disable(["newline", "text_join"])
         assert self.linkify
         self.linkify.set({"fuzzy_link": False, "fuzzy_email": False})  # main.py is not a site
+        containers = ["paragraph", "reference", "blockquote", "list"]
+        self.block.ruler.before("table", "allowance", allowance.block_rule, {"alt": containers})
+        self.inline.ruler.before("text", "allowance", allowance.inline_rule)
 
     def validateLink(self, url: str) -> bool:
         return url.lower().startswith(("http://", "https://", "mailto:"))
@@ -52,9 +88,12 @@ async def answer(request: Request) -> JSONResponse:
 
 def blocks(source: str) -> list[Node]:
     """Each has `at`, the start of its first line. Places count UTF-16 units, as JavaScript does."""
-    cursor = Cursor(source)
-    tree = SyntaxTreeNode(Parser().parse(source))  # a parser's linkifier is not for two threads
-    return [cursor.block(node) for node in tree.children]
+    allowance = Allowance(source)
+    try:
+        tree, cursor = SyntaxTreeNode(Parser(allowance).parse(source)), Cursor(source, allowance)
+        return [cursor.block(node) for node in tree.children]
+    except TooMuchWork:
+        return [_element("p", [{"text": source, "at": 0}]) | {"at": 0}]
 
 
 def _element(tag: str, children: list[Node], **attributes: object) -> Node:
@@ -62,8 +101,8 @@ def _element(tag: str, children: list[Node], **attributes: object) -> Node:
 
 
 class Cursor:
-    def __init__(self, source: str) -> None:
-        self._source = source
+    def __init__(self, source: str, allowance: Allowance) -> None:
+        self._source, self._allowance = source, allowance
         self._lines = [0, *(end.end() for end in LINE_END.finditer(source)), len(source)]
         self._units = list(accumulate((1 + (c > "\uffff") for c in source), initial=0))
         self._at = self._end = 0
@@ -115,6 +154,7 @@ class Cursor:
     def _link(self, node: SyntaxTreeNode) -> list[Node]:
         """An image becomes a link to it, so nothing is loaded until the user asks."""
         address = str(node.attrs.get("href") or node.attrs.get("src", ""))
+        self._allowance.spend(len(address) // ADDRESS_PER_STEP)
         was_in_link, self._is_in_link = self._is_in_link, True
         children = self._children(node) or [{"text": address, "at": self._units[self._at]}]
         self._is_in_link = was_in_link

@@ -1,6 +1,7 @@
 """The Markdown tree that the page draws, and the places of its text in the source."""
 
 import random
+from pathlib import Path
 
 import pytest
 
@@ -80,3 +81,26 @@ def test_any_text_parses_and_its_places_rise():
         source = "".join(rng.choices(pieces, k=40))
         places = [node["at"] for node in walk(blocks(source)) if "text" in node]
         assert places == sorted(places), source
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        ("|" * 200 + "\n" + "-|" * 199 + "\n" + "a\n" * 300 + "\n") * 4,
+        "[a]: http://a.bc/" + "x" * 2000 + "\n\n" + "[a] " * 500,
+        "> # a\nb\n" * 500,
+        ">" * 99 + "a\n" * 2000,
+        "![" * 500,
+    ],
+    ids=["padded tables", "one long address", "lazy quotes", "deep quotes", "brackets"],
+)
+def test_a_text_that_asks_for_far_more_work_than_its_length_stays_as_written(source):
+    assert outline(blocks(source)) == f"p({source})"
+
+
+def test_dense_but_honest_markdown_is_parsed():
+    header = "|" + "a|" * 20 + "\n|" + "-|" * 20 + "\n"
+    for table in header + ("|" + "1|" * 20 + "\n") * 100, header + "|1|\n" * 10:
+        assert outline(blocks(table)).startswith("table(")
+    page = (Path(__file__).parents[3] / "docs/operations.md").read_text()
+    assert {"h2", "table", "pre", "ul"} <= {node["tag"] for node in blocks(page)}
