@@ -6,7 +6,8 @@ import re
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
-from typing import Annotated
+from io import TextIOWrapper
+from typing import Annotated, cast
 
 import typer
 
@@ -38,7 +39,8 @@ def chat(
     home: flags.Home = None,
 ) -> None:
     """Talk to a model in the terminal. Piped input is answered once."""
-    opening = [{"role": "system", "content": system}] if system else []
+    _take_any_character()
+    opening = [{"role": "system", "content": _mended(system)}] if system else []
     piped = None if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig", "replace")
     if piped is not None and not piped.strip():
         sys.exit("quickset: the input is empty")
@@ -50,6 +52,18 @@ def chat(
             _answer(server, [*opening, {"role": "user", "content": piped.strip("\r\n")}], {})
         except ReplyError as error:
             sys.exit(f"quickset: {error}")
+
+
+def _take_any_character() -> None:
+    """A pipe gets UTF-8, as does a terminal of the C locale. Any other shows what it can."""
+    stream = cast(TextIOWrapper, sys.stdout)
+    has_own_encoding = stream.isatty() and stream.encoding != "ascii"
+    stream.reconfigure(encoding=stream.encoding if has_own_encoding else "utf-8", errors="replace")
+
+
+def _mended(typed: str) -> str:
+    """Read as UTF-8 the bytes that the locale could not decode, which Python keeps as escapes."""
+    return typed.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
 
 
 def _converse(server: Endpoint, opening: list[Json]) -> None:
@@ -86,7 +100,7 @@ def _typed() -> Iterator[str]:
         if text in ("/exit", "/quit", "/bye"):
             return
         if text := text[len(FENCE) : -len(FENCE)].strip("\n") if text.startswith(FENCE) else text:
-            yield text
+            yield _mended(text)
 
 
 def _answer(server: Endpoint, messages: list[Json], reply: Json) -> None:

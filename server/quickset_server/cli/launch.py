@@ -1,6 +1,5 @@
 """`quickset launch`."""
 
-import os
 import shutil
 import signal
 import subprocess
@@ -9,12 +8,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Literal
 
-import httpx
 import typer
 
 from ..config import Config
 from . import options as flags
-from .agents import AGENTS
+from .agents import AGENTS, Run
 from .local import endpoint
 
 LEAST_CONTEXT = 32768  # below which an agent's own instructions take up most of it
@@ -46,17 +44,9 @@ def launch(
     ):
         if server.context < LEAST_CONTEXT:
             typer.echo(f"A context of {server.context} tokens is little for an agent", err=True)
-        setup = AGENTS[name].set_up(server, Path(scratch))
-        variables = {**os.environ, **_past_proxies(server.url), **setup.variables}
-        environment = {name: value for name, value in variables.items() if value is not None}
-        status = _run([program, *setup.arguments, *(arguments or ())], environment)
+        setup = AGENTS[name].set_up(Run(server, program, arguments or [], Path(scratch)))
+        status = _run([program, *setup.arguments], setup.environment)
     sys.exit(status)
-
-
-def _past_proxies(url: str) -> dict[str, str]:
-    others = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    hosts = "*" if others == "*" else ",".join(filter(None, [others, httpx.URL(url).host]))
-    return {"no_proxy": hosts, "NO_PROXY": hosts}
 
 
 def _run(command: list[str], environment: dict[str, str]) -> int:

@@ -88,8 +88,12 @@ def _card(http: httpx.Client, name: str | None) -> Json:
     card = next(filter(_writes, cards), cards[0])
     if name:
         default, name = card["id"], catalog.repository(name).rstrip("/")
-        card = checked(http.get(f"/v1/models/{quote(name, safe='')}"))
-        if card["id"] == default and Path(default).name.lower() != Path(name).name.lower():
+        reply = http.get(f"/v1/models/{quote(name, safe='')}")
+        is_unknown = reply.status_code == 404
+        card = card if is_unknown else checked(reply)
+        # The default also answers to names that are not its own, such as a hosted model's.
+        is_renamed = Path(default).name.lower() != Path(name).name.lower()
+        if is_unknown or (card["id"] == default and is_renamed):
             raise StartError(
                 f"the server at {http.base_url} does not offer {name}. Restart it with --offer,"
                 " or start another with --port"

@@ -192,7 +192,7 @@ AllowOrigin = Annotated[
     list[str] | None,
     option(
         "allow-origin",
-        "A web origin that may call the server, SCHEME://* for a whole scheme, or * for all. Repeatable.",
+        "A web origin that may call the server, or SCHEME://*, or * for all. Repeatable.",
         metavar="URL",
         parser=parse_origin,
     ),
