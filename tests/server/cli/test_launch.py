@@ -190,7 +190,7 @@ def test_a_setting_that_outranks_ours_is_named(server, agents, run, name, path, 
 
 
 def test_opencodes_managed_provider_is_named(server, agents, run, monkeypatch):
-    monkeypatch.setenv("RESOLVED", '{"enabled_providers": ["cloud"]}')
+    monkeypatch.setenv("RESOLVED", 'A plugin is here\n{"enabled_providers": ["cloud"]}\nBye')
     assert "enabled_providers" in str(run("launch", "opencode", *server.flags).exception)
     assert not (agents / "opencode.json").exists()
 

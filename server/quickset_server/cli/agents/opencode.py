@@ -6,6 +6,7 @@ settings come to, which shows both their names and whatever outranks us.
 
 import json
 import subprocess
+from subprocess import DEVNULL
 
 from . import outranking
 from .outranking import Settings
@@ -52,16 +53,12 @@ def set_up(run: Run) -> Setup:
 
 def _resolve(run: Run, config: Settings) -> Settings:
     """Return nothing if opencode cannot read its settings. It then says why as it starts."""
-    with (run.scratch / "resolved.json").open("w+b") as output:  # it cuts a pipe's short
-        status = subprocess.call(
-            [run.program, "debug", "config"],
-            env=_environment(run, config),
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=subprocess.DEVNULL,
-        )
-        output.seek(0)
-        return {} if status else dict(json.load(output))
+    with (path := run.scratch / "resolved.json").open("wb") as output:
+        command, environment = [run.program, "debug", "config"], _environment(run, config)
+        subprocess.call(command, env=environment, stdin=DEVNULL, stdout=output, stderr=DEVNULL)
+    # A plugin may print around it. Only the outermost brace of the config begins a line.
+    _, brace, rest = ("\n" + path.read_text("utf-8", "replace")).rpartition("\n{")
+    return dict(json.JSONDecoder().raw_decode("{" + rest)[0]) if brace else {}
 
 
 def _environment(run: Run, config: Settings) -> dict[str, str]:
