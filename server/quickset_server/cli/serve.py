@@ -2,7 +2,7 @@
 
 import typer
 
-from quickset_engine.api import Options, catalog
+from quickset_engine.api import Options, catalog, usage
 
 from .. import ranks
 from ..config import Config
@@ -70,4 +70,5 @@ def serve(
         idle_unload_s=idle_unload,
         truncate=truncate,
     )
+    usage.remove_stale(engine.home)
     ranks.serve(config)
