@@ -1,9 +1,11 @@
 """Reads calls in any `Format`, and passes their arguments on as JSON while they are written."""
 
 import ast
+import operator
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import regex
 from pydantic_core import from_json
@@ -12,13 +14,17 @@ from quickset_engine.api import RequestError
 
 from ..conversation import Json, Tool
 from .format import CDATA, ID, INDEX, OPTIONAL_ID, Format, atoms, dumps
+from .patterns import BOUNDS
 from .reader import Parse, Reader
-from .schemas import TYPES, options
+from .schemas import TYPES, is_free_string, options
+from .spellings import respelled
 
 SLOTS = {" ": r"\s*", ID: r"(?P<id>[\w-]+)", INDEX: r"\d+"}
 NAME = r"(?P<name>[\w.:-]+)"
 WORDS = {"True": "true", "False": "false", "None": "null"}
 ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|(?s:[^ux]))"
+ANY_VALUE = options(True, {})
+HOLDS = dict(zip(BOUNDS, [operator.ge, operator.gt, operator.le, operator.lt], strict=True))
 
 
 def pattern(piece: str) -> str:
@@ -34,7 +40,7 @@ class Calls:
     def __init__(self, form: Format, tools: Sequence[Tool]) -> None:
         self._form = form
         self._pairs = form.pairs
-        self._schemas = {tool.name: tool.parameters for tool in tools}
+        self._tools = {tool.name: tool for tool in tools}
 
     def parse(self, reader: Reader) -> Parse[bool]:
         """From after the opener to the end of the closing. False, and no step, if no call comes."""
@@ -57,7 +63,7 @@ class Calls:
         is_json = self._pairs.notation == "json"
         if (
             not found
-            or found["name"] not in self._schemas
+            or found["name"] not in self._tools
             or (is_json and not (yield from reader.peek("{")))
         ):
             reader.at = start
@@ -67,12 +73,12 @@ class Calls:
         if is_json:
             reader.in_call = not (yield from reader.json_value(reader.add_arguments))
         else:
-            reader.in_call = not (yield from self._arguments(reader, self._schemas[found["name"]]))
+            reader.in_call = not (yield from self._arguments(reader, self._tools[found["name"]]))
         return True
 
-    def _arguments(self, reader: Reader, schema: Json) -> Parse[bool]:
-        """False if the reply ends inside a value."""
-        pairs, separator = self._pairs, ""
+    def _arguments(self, reader: Reader, tool: Tool) -> Parse[bool]:
+        """False if the reply ends before they do."""
+        pairs, separator, schema = self._pairs, "", respelled(tool.parameters)
         string, other = (pattern(text.rstrip()) for text in (pairs.before_string, pairs.before))
         before = f"(?:(?P<string>{string})|{other})" if pairs.notation == "bare" else other
         key = r"[^<>\n]{1,256}?" if pairs.key else r"[^\s<>(){}\[\],:=]+"
@@ -84,35 +90,41 @@ class Calls:
             if pairs.notation != "bare":
                 is_whole = yield from _literal(reader, pairs.quote)
             elif pairs.names_types:
-                kinds = {"string"} if found["string"] else set(TYPES.values())
-                is_whole = yield from self._bare(reader, kinds)
+                allowed = [{"type": "string"}] if found["string"] else ANY_VALUE
+                is_whole = yield from self._bare(reader, allowed, tool.strict)
             else:
-                is_whole = yield from self._bare(reader, _kinds(schema, found["key"]))
+                allowed = _allowed(schema, found["key"])
+                is_whole = yield from self._bare(reader, allowed, tool.strict)
             if not is_whole:
                 return False
+        if regex.match(pair, reader.rest, partial=True):  # it ended where another might have come
+            return False
         reader.add_arguments("}")
         return True
 
-    def _bare(self, reader: Reader, kinds: set[str]) -> Parse[bool]:
+    def _bare(self, reader: Reader, allowed: list[Json], is_strict: bool) -> Parse[bool]:
         """A string is streamed, and any other value read whole."""
         pairs, end = self._pairs, self._pairs.after.strip()
         ends = [pairs.padding + end, end]
-        # Models that write <parameter=name> differ in whether a value has lines of its own.
-        if (pairs.padding or pairs.key.endswith("=")) and (yield from reader.match("\n")):
+        kinds, is_free = {option["type"] for option in allowed}, any(map(is_free_string, allowed))
+        # Models that write <parameter=name> differ in whether a value has lines of its own. Where
+        # a grammar or a client counts on each character, only the template's own way is taken.
+        may_pad = pairs.key.endswith("=") and is_free and not is_strict
+        if (pairs.padding or may_pad) and (yield from reader.match("\n")):
             ends = [f"\n{end}", end]
-        if kinds == {"string", "null"} and (
-            yield from reader.match(rf"(null|None)\n?{re.escape(end)}")
-        ):
-            reader.add_arguments("null")
-            return True
+        if kinds == {"string", "null"} and not any("const" in option for option in allowed):
+            if (yield from reader.match(f"(null|None)({'|'.join(map(re.escape, ends))})")):
+                reader.add_arguments("null")
+                return True
+            kinds = {"string"}
         if pairs.has_cdata and (yield from reader.match(re.escape(CDATA[0]))):
             kinds, ends = {"string"}, [CDATA[1] + end, end]
-        if kinds - {"null"} == {"string"}:
+        if kinds == {"string"}:
             is_whole = yield from _string(reader, ends)
         else:
             pieces: list[str] = []
             is_whole = yield from reader.until(ends, pieces.append)
-            reader.add_arguments(_as_json("".join(pieces), kinds))
+            reader.add_arguments(_as_json("".join(pieces), allowed))
             yield from reader.accept(end)
         return is_whole
 
@@ -158,29 +170,41 @@ def _literal(reader: Reader, quote: str) -> Parse[bool]:
     return False
 
 
-def _kinds(schema: Json, key: str) -> set[str]:
-    """The types that a parameter may have."""
+def _allowed(schema: Json, key: str) -> list[Json]:
+    """Return what a parameter may be, as schemas of one type each."""
     with suppress(RequestError, AttributeError):  # a schema that is none says nothing
-        return {
-            str(option["type"])
+        return [
+            option | {"type": str(option["type"])}
             for whole in options(schema, schema)
             for option in options(
                 whole.get("properties", {}).get(key, whole.get("additionalProperties")), schema
             )
-        }
-    return set(TYPES.values())
+        ]
+    return ANY_VALUE
 
 
-def _as_json(raw: str, kinds: set[str]) -> str:
+def _as_json(raw: str, allowed: list[Json]) -> str:
     """What does not parse, or can only be meant as a string, is kept as one."""
+    strings = [option for option in allowed if option["type"] == "string"]
+    if any(option.get("const") == raw for option in strings):
+        return dumps(raw)
     text = WORDS.get(raw.strip(), raw.strip())
     try:
         value = from_json(text, allow_inf_nan=False)
     except ValueError:
-        return dumps(raw) if "string" in kinds else _from_python(raw)
+        return dumps(raw) if strings else _from_python(raw)
+    fits = not isinstance(value, str) and any(_fits(value, option) for option in allowed)
+    return text if fits or not strings else dumps(raw)
+
+
+def _fits(value: Any, option: Json) -> bool:
+    """Say whether a value has an option's type and constant, and lies between its bounds."""
     kind = TYPES[type(value)]
-    fits = kind != "string" and (kind in kinds or (kind == "integer" and "number" in kinds))
-    return text if fits or "string" not in kinds else dumps(raw)
+    if option["type"] not in (kind, kind.replace("integer", "number")):
+        return False
+    bounds = [key for key in HOLDS if isinstance(option.get(key), int | float)]
+    is_within = kind not in ("integer", "number") or all(HOLDS[k](value, option[k]) for k in bounds)
+    return is_within and option.get("const", value) == value
 
 
 def _from_python(raw: str) -> str:

@@ -10,6 +10,8 @@ from ..completion import Completion
 from ..conversation import Chat, Json, Tool
 from .rules import Rules
 from .schemas import BRANCHES, Fault, check_size, closed, relaxed
+from .spellings import respelled
+from .values import json_rule
 
 SchemaRule = Callable[[Rules, Json], str]
 ANY: Json = {"type": "object"}
@@ -27,10 +29,11 @@ class Enforcer:
                 self._vocabulary.check(asked.grammar)
             except RequestError as error:
                 raise _refusal("the grammar", "response_format", Fault("", str(error))) from error
-        if (schema := asked.schema) is None:
+        if asked.schema is None:
             return None
-        if fault := self._fault(schema, Rules.json):
-            places = self._relaxed(schema, Rules.json)[1]
+        schema = respelled(asked.schema)
+        if fault := self._fault(schema, json_rule):
+            places = self._relaxed(schema, json_rule)[1]
             raise _refusal("the schema", "response_format", *places, fault)
         return closed(schema) if asked.schema_is_strict else schema
 
@@ -101,7 +104,7 @@ class Enforcer:
 
 def _closed(tool: Tool) -> Tool:
     """Arguments are an object, and have only the listed properties unless the schema says more."""
-    schema = tool.parameters | ANY
+    schema = respelled(tool.parameters | {"nullable": False}) | ANY
     if "properties" in schema and not schema.keys() & {*BRANCHES, "$ref"}:
         schema.setdefault("additionalProperties", False)
     return replace(tool, parameters=closed(schema) if tool.strict else schema)

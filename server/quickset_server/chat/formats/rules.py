@@ -18,6 +18,8 @@ ANYTHING = "/(?s:.*)/"
 SLOTS = {" ": GAP, ID: "/[A-Za-z0-9]{9}/", INDEX: "/[0-9]{1,4}/"}
 MAX_TRACKED = 64  # the bits of a rule's parameter
 
+Member = tuple[str, bool]  # the rule for a property and its value, and whether it is required
+
 
 def either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
@@ -86,10 +88,20 @@ class Rules:
             return self.lexeme(body, "[lazy]")
         return f"{self.lexeme(body)} {self.literal(''.join(tokens))}"
 
-    def any_order(
-        self, required: Sequence[str], optional: Sequence[str], others: str, separator: str
-    ) -> str:
+    def in_order(self, listed: Sequence[Member], others: str, separator: str) -> str:
+        """The listed members in their order, and then any number of others."""
+        later = self.named(f"({separator} {others})*" if others else '""')
+        whole = self.named(f"({others} {later})?") if others else later
+        for member, is_required in reversed(listed):
+            member = self.named(member)
+            whole = self.named(f"{member} {later}" + ("" if is_required else f" | {whole}"))
+            later = self.named(f"({separator} {member}){'?' * (not is_required)} {later}")
+        return whole
+
+    def any_order(self, listed: Sequence[Member], others: str, separator: str) -> str:
         """Each member once, since a model that must keep an order loses those that it skipped."""
+        required = [member for member, is_required in listed if is_required]
+        optional = [member for member, is_required in listed if not is_required]
         if len(required) > MAX_TRACKED:
             raise RequestError(f"it has more than {MAX_TRACKED} required properties")
         members = [self.named(member) for member in [*required, *optional, others] if member]

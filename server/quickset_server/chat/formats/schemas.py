@@ -16,7 +16,9 @@ NOTES = {"title", "description", "default", "examples", "deprecated", "$schema",
 DEFINITIONS = {"$defs", "definitions"}
 MAPS = DEFINITIONS | {"properties", "patternProperties"}
 BRANCHES = {"allOf", "anyOf", "oneOf"}
-NESTED = BRANCHES | {"items", "prefixItems", "additionalProperties"}
+NESTED = BRANCHES | {"items", "prefixItems", "additionalProperties", "additionalItems"}
+NESTED |= {"propertyNames"}
+STRING = {"const", "pattern", "format", "minLength", "maxLength", "allOf"}
 TYPES: dict[type, str] = {str: "string", bool: "boolean", int: "integer", float: "number"}
 TYPES |= {type(None): "null", list: "array", dict: "object"}
 
@@ -45,7 +47,7 @@ def check_size(schema: Mapping[str, Any]) -> None:
         raise RequestError(f"it refers to too many definitions ({len(depths)})")
 
 
-def mapped(schema: Json, change: Callable[[Json, str], Json]) -> Json:
+def mapped(schema: Json, change: Callable[[Json, str], Json | bool]) -> Json:
     """With `change` applied to each schema directly inside it, and told where that is."""
 
     def each(value: Any, place: str) -> Any:
@@ -60,6 +62,24 @@ def mapped(schema: Json, change: Callable[[Json, str], Json]) -> Json:
         elif key in MAPS and isinstance(value, dict):
             result[key] = {name: each(part, f"{key}/{name}") for name, part in value.items()}
     return result
+
+
+def parts(schema: Json) -> list[Json]:
+    """Return the schema and all schemas inside it."""
+    found = [schema]
+
+    def note(part: Json, _: str) -> Json:
+        found.append(part)
+        return part
+
+    for part in found:  # which grows meanwhile
+        mapped(part, note)
+    return found
+
+
+def is_free_string(option: Json) -> bool:
+    """Say whether one of `options` is any string at all."""
+    return option["type"] == "string" and not option.keys() & STRING
 
 
 def closed(schema: Json, is_part: bool = False) -> Json:
@@ -111,7 +131,10 @@ def standalone(part: Json, root: Json, follow: bool = True) -> Json:
 
 
 def options(schema: Any, root: Json) -> list[Json]:
-    """Schemas of one `type` each, without references or branches, of which a value matches one."""
+    """Schemas of one `type` each, without references or branches, of which a value matches one.
+
+    A string's further patterns stay in `allOf`.
+    """
     found: list[Json] = []
     waiting = [schema]
     for steps, schema in enumerate(waiting):
@@ -120,25 +143,41 @@ def options(schema: Any, root: Json) -> list[Json]:
         if schema is False:
             continue
         schema = schema if isinstance(schema, dict) else {}
-        if key := min(schema.keys() & {"$ref", *BRANCHES}, default=None):
+        keys = schema.keys() & {"$ref", *BRANCHES} - ({"allOf"} if _has_patterns(schema) else set())
+        if key := min(keys, default=None):
             rest = {k: v for k, v in schema.items() if k != key}
-            parts = [target(root, schema[key])] if key == "$ref" else schema[key]
-            if not isinstance(parts, list):
+            ways = [target(root, schema[key])] if key == "$ref" else schema[key]
+            if not isinstance(ways, list):
                 raise RequestError(f"{key} is not a list")
-            merged = [[rest, *parts]] if key == "allOf" else [[rest, part] for part in parts]
+            merged = [[rest, *ways]] if key == "allOf" else [[rest, way] for way in ways]
             waiting += map(_merged, merged)
         else:
             found += _typed(schema)
     return found
 
 
-def _merged(parts: list[Any]) -> Json | bool:
+def _has_patterns(schema: Json) -> bool:
+    """Say whether its `allOf` does nothing but list patterns."""
+    listed = schema.get("allOf")
+    return isinstance(listed, list) and all(
+        isinstance(part, dict)
+        and "pattern" in part
+        and part.keys() <= {"pattern", "type"}
+        and part.get("type") in (None, schema.get("type"))
+        for part in listed
+    )
+
+
+def _merged(schemas: list[Any]) -> Json | bool:
     result: Json = {}
-    for part in parts:
+    for part in schemas:
         for key, value in part.items() if isinstance(part, dict) else ():
-            if result.setdefault(key, value) != value and key not in NOTES | DEFINITIONS:
+            known = result.get(key)
+            if key == "required" and isinstance(known, list) and isinstance(value, list):
+                result[key] = known + value
+            elif result.setdefault(key, value) != value and key not in NOTES | DEFINITIONS:
                 raise RequestError(f"{key} is given twice for one value")
-    return result if all(part is not False for part in parts) else False
+    return result if all(part is not False for part in schemas) else False
 
 
 def _typed(schema: Json) -> Iterator[Json]:
