@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, groupby
 from typing import Literal, NamedTuple
@@ -32,6 +32,7 @@ class Quirks:
     user_after_result: bool = False
     ids: Ids = "any"
     text_arguments: bool = False  # it wants them as JSON text, not as a mapping
+    named: Collection[str] = ()  # the roles whose turns show their `name`
 
 
 class Nudge(NamedTuple):
@@ -48,12 +49,31 @@ def fitted(
     messages: Sequence[Json], quirks: Quirks, form: Format | None, nudge: Nudge = NO_NUDGE
 ) -> list[Json]:
     """`form` is for the calls that the template does not show."""
-    turns = list(_with_results_shown(_paired(messages, quirks), quirks, nudge))
+    turns = _with_names_shown(messages, quirks)
+    turns = list(_with_results_shown(_paired(turns, quirks), quirks, nudge))
     if form and not quirks.calls:
         turns = [_with_calls_as_text(turn, form) for turn in turns]
     if len(opening := system_texts(turns)) > 1:
         turns = [message("system", "\n\n".join(opening)), *turns[len(opening) :]]
     return _alternating(turns, quirks)
+
+
+def _with_names_shown(messages: Sequence[Json], quirks: Quirks) -> list[Json]:
+    """A model copies a name that heads its own turns, so the user's turn before announces it."""
+    turns: list[Json] = []
+    assistant = ""  # the name that it had last
+    for turn in messages:
+        role, name = turn["role"], turn.get("name")
+        if name and role != "tool" and role not in quirks.named:
+            turn = {key: value for key, value in turn.items() if key != "name"}
+            is_new = role != "assistant" or name != assistant
+            if is_new and role == "assistant" and turns and turns[-1]["role"] == "user":
+                turns[-1] = turns[-1] | {"content": f"{turns[-1]['content']}\n\n(To {name}.)"}
+            elif is_new:
+                turn["content"] = f"{name}: {turn['content']}"
+            assistant = name if role == "assistant" else assistant
+        turns.append(turn)
+    return turns
 
 
 def _paired(messages: Sequence[Json], quirks: Quirks) -> Iterator[Json]:

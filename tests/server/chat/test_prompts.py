@@ -110,6 +110,25 @@ def test_a_model_with_little_practice_is_asked_to_answer_once_it_repeats_itself(
     assert "this result already" not in model.prompt(loop() + again, tools=tools)
 
 
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_names_descriptions_and_documents_are_shown(name):
+    speakers = [("system", "Rules"), ("user", "Ada"), ("user", "Bo"), ("assistant", "Guide")]
+    messages = [*(message(role, "So.", name=who) for role, who in speakers), USER]
+    schema = {"properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": {"description": "ABOUT"}}}
+    options = {"documents": [{"text": "FACT"}]}
+    prompt = Model(TEMPLATES[name]).prompt(messages, schema=schema, template_options=options)
+    assert shows(prompt, "Rules", "FACT", "ABOUT", "Ada", "Bo", "Guide")
+    assert "Guide: " not in prompt, "which the model would copy"
+
+
+def test_what_a_template_shows_itself_is_not_shown_twice():
+    model = Model(template("{{ m.name }} {{ m.content }}", "{{ documents }}"))
+    messages = [message("user", "Hi", name="Ada"), message("assistant", "Yes", name="Guide"), USER]
+    fields = {"schema": {"required": ["KEY"]}, "template_options": {"documents": [{"text": "FACT"}]}}
+    prompt = model.prompt(messages, **fields)
+    assert [prompt.count(text) for text in ("Ada", "Guide", "FACT", "KEY")] == [1, 1, 1, 0]
+
+
 @pytest.mark.parametrize("effort", [None, "none"])
 def test_a_call_made_without_thinking_follows_one_empty_thought(effort):
     empty = "<think>\n\n</think>\n"
@@ -170,6 +189,9 @@ PLACES = {
         "messages": [USER, message("assistant", "", tool_calls=[call("1", "f", {text: [text]})])]
     },
     "description": lambda text: {"tools": [Tool("f", text, {"properties": {text: {}}})]},
+    "name": lambda text: {"messages": [message("user", "Hi", name=text)]},
+    "schema": lambda text: {"schema": {"description": text}},
+    "document": lambda text: {"template_options": {"documents": [{"text": text}]}},
     "variable": lambda text: {"template_options": {"note": text}},
 }
 

@@ -9,12 +9,15 @@ from quickset_engine.api import RequestError, one_line
 from ..control import MARK
 from ..conversation import Chat, Json, Tool, call, message, system_texts
 from ..formats.format import Format, dumps
+from ..formats.schemas import parts
 from ..history import NO_NUDGE, Nudge, Quirks, fitted
 from ..probes import ChatProfile
 from ..probes.template import USER
 from ..probes.thoughts import Thinking
 
 PLACE = f"Qs{MARK[::-1]}"  # to find a place in the conversation again in the prompt
+DOCUMENTS = "These documents come with the conversation:\n"
+SCHEMA = "Your answer is JSON that matches this schema:\n"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,13 +52,19 @@ def write_prompt(model: ChatProfile, chat: Chat, style: Style) -> Prompt:
         for turn in chat.messages
     ]
     tools = [Tool(t.name, marked(t.description), marked(t.parameters)) for t in chat.tools]
-    if tools and style.instructions:
-        listed = "\n".join(dumps(tool.for_template()["function"]) for tool in tools)
-        system = message("system", style.instructions.replace("{tools}", listed))
-        messages.insert(len(system_texts(messages)), system)
-        tools = []
     variables = thinking.variables(chat.effort if thinking.thinks else None)
     variables |= marked(dict(chat.template_options))
+    unshown = []  # what the template has no place for
+    if tools and style.instructions:
+        listed = "\n".join(dumps(tool.for_template()["function"]) for tool in tools)
+        unshown.append(style.instructions.replace("{tools}", listed))
+        tools = []
+    if variables.get("documents") and not model.shows_documents:
+        unshown.append(DOCUMENTS + dumps(variables["documents"]))
+    if chat.schema and any(part.get("description") for part in parts(chat.schema)):
+        unshown.append(SCHEMA + dumps(marked(chat.schema)))
+    at = len(system_texts(messages))
+    messages[at:at] = [message("system", text) for text in unshown]
 
     last = messages.pop() if chat.continues and messages[-1]["role"] == "assistant" else {}
     if "tool_calls" in last:

@@ -22,8 +22,11 @@ class ChatProfile:
         self.vocabulary = vocabulary
         self.added: dict[str, int] = tokenizer.get_added_vocab()
         self.tags = {text: i for text, i in self.added.items() if re.search(r"[^\w\s]", text)}
+        self.special = [t.content for t in tokenizer.added_tokens_decoder.values() if t.special]
         self.template = template = Template(tokenizer)
         self.shows_tools = ABOUT in template.probe([USER], TOOLS)
+        documents = [{"title": TEXT, "text": ABOUT}]
+        self.shows_documents = ABOUT in template.probe([USER], documents=documents)
         self.is_harmony = "<|channel|>" in template.source
         self.quirks = learn_quirks(template)
         self.thinking = learn_thinking(template, self.quirks, tokenizer)

@@ -39,12 +39,19 @@ def learn_quirks(template: Template) -> Quirks:
     once = loop(quirks, one)
     if not quirks.calls:
         once[1] = answer
+    repeats = shown([USER, later_user, answer, answer, USER], QUESTION, LATER, TEXT, TEXT)
+    by_name = {
+        "user": [USER | {"name": VALUE}],
+        "assistant": [USER, answer | {"name": VALUE}, USER],
+    }
     return replace(
         quirks,
         system=shown([system, USER], SYSTEM),
         system_in_loop=shown([system, *once], SYSTEM),
         later_system=shown([system, USER, answer, later_system, USER], SYSTEM, TEXT, LATER),
-        repeats=shown([USER, later_user, answer, answer, USER], QUESTION, LATER, TEXT, TEXT),
+        repeats=repeats,
+        # Two turns that are joined would keep only the first name.
+        named=tuple(role for role, turns in by_name.items() if repeats and shown(turns, VALUE)),
         assistant_first=shown([answer, USER], TEXT, QUESTION),
         no_user=shown([system], SYSTEM),
         empty_turn=shown([USER, message("assistant", ""), later_user], LATER),
