@@ -13,7 +13,7 @@ from .options import Options
 from .request import Request, Stats, Update
 from .rounds import Rounds, Updates
 from .sampling.limits import Limit, MinTokens, ThoughtLimit
-from .sampling.output import OutputProcessor, decoder
+from .sampling.output import OutputProcessor, StopMatcher, decoder
 from .scheduling.prefill import Chunk
 from .scheduling.prefix_cache import PrefixCache
 from .scheduling.scheduler import Scheduler
@@ -95,13 +95,16 @@ class Engine:
         self.info.admit(request)
         room = self.info.capacity - len(request.prompt)
         ends = {*request.stop_tokens, *(() if request.ignore_eos else self.tokenizer.eos_token_ids)}
+        hidden = self.model.special.difference(request.markers)
+        spellings = {t: self.tokenizer.convert_ids_to_tokens(t) for t in hidden if request.stop}
         output = OutputProcessor(
-            decoder(self.tokenizer, self.model.special.difference(request.markers)),
+            decoder(self.tokenizer, hidden),
             eos=ends,
-            stops=request.stop,
+            stops=StopMatcher(request.stop, spellings),
             max_tokens=min(request.max_tokens or room, room),
             context=request.prompt[-4:] if request.continues else (),
             min_tokens=request.min_tokens,
+            until=request.until() if request.until else None,
         )
         limits: list[Limit] = [MinTokens(request.min_tokens, ends)] if request.min_tokens else []
         if request.thought:

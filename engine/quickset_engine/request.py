@@ -1,7 +1,7 @@
 """What goes into the engine and what comes out: plain values, safe to pass between threads."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 from .errors import RequestError
@@ -10,7 +10,7 @@ from .sampling import Sampling
 from .sampling.grammar import Grammar
 from .sampling.limits import ThoughtBudget
 from .sampling.logprobs import MAX_TOP, Logprob
-from .sampling.output import FinishReason
+from .sampling.output import FinishReason, Until
 from .trace import Trace
 
 
@@ -21,7 +21,8 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     choice: int = 0  # requests that differ only in this are independent draws
     max_tokens: int | None = None  # None: until the context is full
-    stop: Sequence[str] = ()
+    stop: Sequence[str] = ()  # they may spell special tokens, which show no text
+    until: Callable[[], Until] | None = None  # makes one reply's test of where else it ends
     ignore_eos: bool = False
     grammar: Grammar | None = None
     prediction: Sequence[int] = ()  # tokens that the reply is expected to resemble

@@ -1,10 +1,13 @@
 """Turns tokens into text one at a time, and says where the reply ends."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 Decode = Callable[[list[int]], str]
+Until = Callable[[str], bool]  # takes the text of each token in turn, and says if it is the last
+
+SURROGATES = range(0xD800, 0xE000)  # code points that no decoded text holds
 
 
 def decoder(tokenizer: Any, hidden: Collection[int]) -> Decode:
@@ -54,25 +57,41 @@ class Detokenizer:
 
 
 class StopMatcher:
-    """Passes text through up to the first stop string, holding back what may yet begin one."""
+    """Passes text through up to the first stop string, holding back what may yet begin one.
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    `hidden` has the spelling of the control tokens that show no text. One that a stop string spells
+    is matched through a stand-in, a single character that is never passed on.
+    """
+
+    def __init__(self, stops: Sequence[str], hidden: Mapping[int, str] | None = None) -> None:
+        named = {t: text for t, text in (hidden or {}).items() if any(text in s for s in stops)}
+        self.stand_ins = dict(zip(named, map(chr, SURROGATES), strict=False))
+        self._erased = dict.fromkeys(map(ord, self.stand_ins.values()))
+        self._stops = {stop: stop for stop in stops}
+        for stop in stops:
+            form = stop
+            for token, stand_in in self.stand_ins.items():
+                form = form.replace(named[token], stand_in)
+            self._stops[form] = stop
         self._held = ""
         self.matched: str | None = None
 
     def push(self, piece: str) -> str:
         text = self._held + piece
-        if found := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+        if found := [
+            (text.index(form), stop) for form, stop in self._stops.items() if form in text
+        ]:
             start, self.matched = min(found)
             self._held = ""
-            return text[:start]
-        start = min((partial_match(text, stop) for stop in self._stops), default=len(text))
-        self._held = text[start:]
-        return text[:start]
+        else:
+            start = min((partial_match(text, form) for form in self._stops), default=len(text))
+            self._held = text[start:]
+        return text[:start].translate(self._erased)
 
     def finish(self) -> str:
-        return self._held
+        """Release what was held back."""
+        text, self._held = self._held, ""
+        return text.translate(self._erased)
 
 
 def partial_match(text: str, stop: str) -> int:
@@ -90,13 +109,15 @@ class OutputProcessor:
         self,
         decode: Decode,
         eos: Collection[int],
-        stops: Sequence[str],
+        stops: StopMatcher,
         max_tokens: int,
         context: Sequence[int] = (),
         min_tokens: int = 0,
+        until: Until | None = None,
     ) -> None:
         self._detokenizer = Detokenizer(decode, context)
-        self._matcher = StopMatcher(stops)
+        self._matcher = stops
+        self._until = until
         self._eos = eos
         self._unstoppable = min_tokens
         self.remaining = max_tokens
@@ -115,6 +136,9 @@ class OutputProcessor:
             reason = "stop" if is_eos else "length"
             piece += self._detokenizer.finish()
         self._unstoppable -= 1
-        text = piece if self._unstoppable >= 0 else self._matcher.push(piece)
-        text += self._matcher.finish() if reason else ""
-        return text, reason if self._matcher.matched is None else "stop"
+        matcher, text = self._matcher, piece
+        if self._unstoppable < 0:
+            text = matcher.push(piece if is_eos else piece + matcher.stand_ins.get(token, ""))
+        text += matcher.finish() if reason else ""
+        is_stopped = (self._until and self._until(text)) or matcher.matched is not None
+        return text, "stop" if is_stopped else reason

@@ -13,7 +13,7 @@ class Completion:
     """Plain texts to go on from. A schema and a grammar are as in a `Chat`."""
 
     prompts: Sequence[Prompt]
-    suffix: str = ""  # the text that is to follow the reply
+    suffix: str | None = None  # the text that is to follow the reply; empty at the end of a file
     echo: bool = False
     schema: Json | None = None
     schema_is_strict: bool = False

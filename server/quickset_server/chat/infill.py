@@ -40,6 +40,9 @@ class Infill:
         self._markers = [vocab[marker] for marker in layout.markers]
         self.ends = [*self._markers, *(vocab[end] for end in ENDS if end in vocab)]
 
+    def is_in(self, prompt: Sequence[int]) -> bool:
+        return not set(self._markers).isdisjoint(prompt)
+
     def prompt(self, prefix: list[int], suffix: list[int]) -> list[int]:
         if not self._markers:
             problem = "suffix: this model has no tokens for filling in the middle"

@@ -6,9 +6,12 @@ from .completion import Completion
 from .conversation import Prompt
 from .formats.enforcement import Enforcer
 from .formats.rules import Rules
+from .formats.values import json_rule
 from .infill import Infill
 from .probes import ChatProfile
 from .templates import Prompter
+
+DUMMIES = "☺\n0"  # characters that seldom merge with what follows them
 
 
 class PlainPrompter:
@@ -18,12 +21,12 @@ class PlainPrompter:
         self._prompter = prompter
         self._infill = Infill(model.tokenizer.get_vocab())
         self._opening: list[int] = model.tokenizer.encode("")  # such as BOS
+        self._adds_space = "".join(model.tokenizer.tokenize("a")).startswith(("▁", "Ġ"))
 
     def prompt(self, prompt: Prompt, completion: Completion) -> list[int]:
         if completion.suffix:
             prefix = self._code(prompt, "prompt") if isinstance(prompt, str) else prompt
-            suffix = self._code(completion.suffix, "suffix")
-            return self._opening + self._infill.prompt(prefix, suffix)
+            return self._opening + self._infill.prompt(prefix, self._suffix(completion.suffix))
         if not isinstance(prompt, str):
             return prompt
         tokens = self._prompter.encode(prompt, "prompt", add_special=True)
@@ -37,6 +40,14 @@ class PlainPrompter:
             return self._opening + tokens if add_special else tokens
         return list(self._tokenizer.encode(text, add_special_tokens=add_special, verbose=False))
 
+    def _suffix(self, text: str) -> list[int]:
+        """SentencePiece puts a space before a text, so there it is tokenised behind a dummy."""
+        for dummy in DUMMIES if self._adds_space else ():
+            lead, tokens = self._code(dummy, "suffix"), self._code(dummy + text, "suffix")
+            if tokens[: len(lead)] == lead:
+                return tokens[len(lead) :]
+        return self._code(text, "suffix")
+
     def _code(self, text: str, param: str) -> list[int]:
         """The text of a file, in which a marker is no marker."""
         tokens = self._prompter.encode(text, param)
@@ -47,11 +58,13 @@ class PlainPrompter:
         settled = self._control.settled(self._control.marked(text))
         return None if settled == text else self._control.encode(settled)
 
-    def ends(self, completion: Completion) -> list[int]:
-        return self._infill.ends if completion.suffix else []
+    def ends(self, prompt: list[int], completion: Completion) -> list[int]:
+        """The tokens that end a middle, also where an editor has rendered the prompt itself."""
+        is_infill = completion.suffix is not None or self._infill.is_in(prompt)
+        return self._infill.ends if is_infill else []
 
     def grammar(self, completion: Completion) -> Grammar | None:
         if (schema := Enforcer(self._vocabulary, {}).answer(completion)) is not None:
             rules = Rules({})
-            return self._vocabulary.grammar(rules.grammar(rules.json(schema)))
+            return self._vocabulary.grammar(rules.grammar(json_rule(rules, schema)))
         return self._vocabulary.grammar(completion.grammar) if completion.grammar else None

@@ -8,12 +8,26 @@ from typing import Protocol
 from quickset_engine.api import Logprob, Request, Timings, Update
 
 from ..chat.conversation import Settings
-from ..chat.dialects import Reader
-from ..chat.events import Answer, Echo, Event, Finish, Progress, Round, Text, Usage, joined
+from ..chat.dialects import Dialect
+from ..chat.events import (
+    Answer,
+    CallStart,
+    Echo,
+    Event,
+    Finish,
+    Progress,
+    Round,
+    Text,
+    Usage,
+    joined,
+)
 from .job import Choice, ClientJob, Mailbox, raise_failure
 
 
 class Transcript(Protocol):
+    def preview(self, text: str) -> None:
+        """Look at the whole text of a choice that is not streamed, before its first update."""
+
     def read(self, update: Update, usage: Usage) -> list[Event]:
         """Turn one choice's next update into events, and count its tokens."""
 
@@ -21,13 +35,18 @@ class Transcript(Protocol):
 class ChatTranscript:
     """Feeds a reader one token at a time, so that no count or logprob depends on the rounds."""
 
-    def __init__(self, reader: Reader, eos: set[int]) -> None:
-        self._reader = reader
+    def __init__(self, dialect: Dialect, settings: Settings, eos: set[int]) -> None:
+        self._dialect = dialect
+        self._reading = dialect.new_reader(settings)
         self._eos = eos
+        self._has_called = False
         self._undecided: list[Logprob] = []  # of tokens that may yet turn out to be content
 
+    def preview(self, text: str) -> None:
+        self._reading.reader.feed(self._dialect.missing_opener(text))
+
     def read(self, update: Update, usage: Usage) -> list[Event]:
-        reader, events = self._reader, []
+        reader, events = self._reading.reader, []
         usage.completion += len(update.tokens)
         for i, piece in enumerate(update.pieces):
             was_thinking = reader.is_thinking
@@ -36,15 +55,22 @@ class ChatTranscript:
             usage.reasoning += was_thinking or reader.is_thinking
         if update.finish_reason:
             events += self._feed("", is_last=True)
-            called = reader.calls and not reader.in_call
-            events.append(_finish(update, bool(called)))
+            events.append(self._finish(update))
         return list(joined(events))
 
+    def _finish(self, last: Update) -> Finish:
+        """A call that is cut off gets "length" whatever cut it: no other reason says unfinished."""
+        reader, stop = self._reading.reader, self._reading.stop
+        if not stop and (reader.in_call or last.finish_reason == "length"):
+            return Finish("length")
+        return Finish("tool_calls") if self._has_called else Finish("stop", stop or last.stop)
+
     def _feed(self, piece: str, is_last: bool = False) -> list[Event]:
-        events = self._reader.feed(piece, is_last)
+        events = self._reading.feed(piece, is_last)
+        self._has_called |= any(isinstance(event, CallStart) for event in events)
         if events and isinstance(last := events[-1], Text):
             events[-1] = replace(last, logprobs=self._undecided)
-        if events or (piece and not self._reader.rest):
+        if events or (piece and not self._reading.is_holding):
             self._undecided = []
         return events
 
@@ -56,6 +82,9 @@ class PlainTranscript:
         self._echo = echo
         self._reads_only = reads_only
 
+    def preview(self, text: str) -> None:
+        pass
+
     def read(self, update: Update, usage: Usage) -> list[Event]:
         events: list[Event] = [Echo(update.prompt_logprobs)] if self._echo else []
         self._echo = False
@@ -64,13 +93,10 @@ class PlainTranscript:
         usage.completion += len(update.tokens)
         if update.text or update.logprobs:
             events.append(Text(update.text, update.logprobs))
-        return [*events, _finish(update)] if update.finish_reason else events
-
-
-def _finish(update: Update, called: bool = False) -> Finish:
-    if update.finish_reason == "length":
-        return Finish("length")
-    return Finish("tool_calls" if called else "stop", update.stop)
+        if update.finish_reason:
+            is_cut = update.finish_reason == "length"
+            events.append(Finish("length") if is_cut else Finish("stop", update.stop))
+        return events
 
 
 class Generation:
@@ -91,8 +117,28 @@ class Generation:
         for job in self.jobs:
             job.abandon()
 
-    async def events(self) -> AsyncIterator[tuple[int, Event]]:
-        """Each event with the index of its choice."""
+    async def events(self, is_streamed: bool = True) -> AsyncIterator[tuple[int, Event]]:
+        """Yield each event with the index of its choice.
+
+        A reply that is not streamed is read once it is whole, since its end may explain its start.
+        """
+        async for index, update in self._updates() if is_streamed else self._previewed():
+            if not (update.tokens or update.finish_reason):
+                done = update.cached_tokens, update.prefilled_tokens, round(self.timings.prefill_ms)
+                yield index, Progress(len(self.jobs[index].request.prompt), *done)
+                continue
+            if trace := update.trace:
+                yield index, Round(trace, update.tokens, update.pieces, update.timings.decode_ms)
+            for event in self._transcripts[index].read(update, self.usage):
+                yield index, event
+
+    async def answers(self) -> list[Answer]:
+        answers = [Answer() for _ in self.jobs]
+        async for index, event in self.events(is_streamed=False):
+            answers[index].add(event)
+        return answers
+
+    async def _updates(self) -> AsyncIterator[tuple[int, Update]]:
         unfinished = {job: index for index, job in enumerate(self.jobs)}
         while unfinished:
             if not self._mailbox.empty():  # `get` would not let other requests have a turn
@@ -103,20 +149,17 @@ class Generation:
             if update.finish_reason:
                 del unfinished[job]
                 self._count(job.request, update)
-            if not (update.tokens or update.finish_reason):
-                done = update.cached_tokens, update.prefilled_tokens, round(self.timings.prefill_ms)
-                yield index, Progress(len(job.request.prompt), *done)
-                continue
-            if trace := update.trace:
-                yield index, Round(trace, update.tokens, update.pieces, update.timings.decode_ms)
-            for event in self._transcripts[index].read(update, self.usage):
-                yield index, event
+            yield index, update
 
-    async def answers(self) -> list[Answer]:
-        answers = [Answer() for _ in self.jobs]
-        async for index, event in self.events():
-            answers[index].add(event)
-        return answers
+    async def _previewed(self) -> AsyncIterator[tuple[int, Update]]:
+        held: list[list[Update]] = [[] for _ in self.jobs]
+        async for index, last in self._updates():
+            held[index].append(last)
+            if last.finish_reason:
+                self._transcripts[index].preview("".join(update.text for update in held[index]))
+                for update in held[index]:
+                    yield index, update
+                    await asyncio.sleep(0)
 
     def _count(self, request: Request, last: Update) -> None:
         usage = self.usage

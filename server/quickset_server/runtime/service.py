@@ -9,7 +9,7 @@ from quickset_engine.api import LanguageModel, ModelInfo, Request, RequestError,
 
 from ..chat.completion import Completion
 from ..chat.conversation import Chat, Settings
-from ..chat.dialects import ChatProfile, Dialect, Reader, dialect_for
+from ..chat.dialects import ChatProfile, Dialect, dialect_for
 from ..chat.images import Attached, Images
 from ..chat.opening import opening_of
 from ..chat.plain import PlainPrompter
@@ -49,7 +49,7 @@ class Service:
         request = await off_loop(self._chat_request, dialect, images, settings)
         eos = {*self._tokenizer.eos_token_ids, *settings.stop_tokens}
         choices = [
-            (replace(request, choice=choice), ChatTranscript(Reader(dialect.parse), eos))
+            (replace(request, choice=choice), ChatTranscript(dialect, settings, eos))
             for choice in range(settings.choices)
         ]
         return self._start(settings, choices)
@@ -86,9 +86,11 @@ class Service:
         budget = None
         if (thought := dialect.thought) and settings.thought_budget is not None:
             budget = ThoughtBudget(tokens=settings.thought_budget, **thought._asdict())
+        tags = [stop for stop in settings.stop if dialect.spells_tag(stop)]
         request = self._request(
             prompt,
-            replace(settings, stop=[*settings.stop, *dialect.stops]),
+            replace(settings, stop=[*tags, *dialect.stops]),
+            until=(lambda: dialect.new_reader(settings).ends_with) if settings.stop else None,
             grammar=dialect.grammar() if is_held else None,
             continues=dialect.chat.continues,
             prediction=prediction,
@@ -99,23 +101,24 @@ class Service:
         return settings.privacy.apply(request, lambda: opening_of(prompt, dialect, self.prompter))
 
     def _plain_requests(self, completion: Completion, settings: Settings) -> list[Request]:
-        ends, grammar = self._plain.ends(completion), self._plain.grammar(completion)
+        grammar = self._plain.grammar(completion)
         prompts, most = [], max(MAX_PROMPT_TOKENS, self.info.context)
         for prompt in completion.prompts:
             prompts.append(self._plain.prompt(prompt, completion))
             if len(prompts) > 1 and sum(map(len, prompts)) > most:
                 raise RequestError(f"the prompts have more than {most} tokens together", "prompt")
-        requests = [
-            self._request(
+
+        def request(prompt: list[int]) -> Request:
+            ends = [] if settings.ignore_eos else self._plain.ends(prompt, completion)
+            return self._request(
                 prompt,
                 replace(settings, stop_tokens=[*settings.stop_tokens, *ends]),
                 grammar=grammar,
                 prompt_logprobs=completion.echo and settings.logprobs is not None,
                 continues=True,
             )
-            for prompt in prompts
-        ]
-        return [settings.privacy.apply(request, lambda: 0) for request in requests]
+
+        return [settings.privacy.apply(request(prompt), lambda: 0) for prompt in prompts]
 
     def _request(self, prompt: list[int], settings: Settings, **fields: Any) -> Request:
         request = Request(

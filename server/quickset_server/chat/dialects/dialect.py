@@ -1,5 +1,6 @@
 """What all dialects have in common."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
@@ -7,11 +8,14 @@ from typing import NamedTuple
 
 from quickset_engine.api import Grammar, RequestError
 
-from ..conversation import Chat, Json, Tool
+from ..conversation import Chat, Json, Settings, Tool
 from ..formats.enforcement import Enforcer
+from ..formats.format import TAG
 from ..formats.reader import Parse, Reader
 from ..formats.rules import TEXT, Rules
+from ..formats.values import json_rule
 from ..probes import ChatProfile
+from ..stops import StoppingReader
 from .prompt import Prompt, Style, write_prompt
 from .trigger import Watch
 
@@ -32,6 +36,7 @@ class Dialect(ABC):
         self.model = model
         self.chat = chat
         self.markers = {text: i for text, i in model.tags.items() if text in tags}
+        self._tags = {*re.findall(TAG, tags), *self.markers, *model.special}
         self._style = style
         self._prompt = Prompt("")
         self._enforcer = Enforcer(model.vocabulary, self.markers)
@@ -49,6 +54,17 @@ class Dialect(ABC):
     @abstractmethod
     def parse(self, reader: Reader) -> Parse[None]: ...
 
+    def new_reader(self, settings: Settings) -> StoppingReader:
+        return StoppingReader(self.parse, settings.stop, settings.min_tokens)
+
+    def spells_tag(self, stop: str) -> bool:
+        """A stop string with a control token or a tag in it is meant for more than the answer."""
+        return any(tag in stop for tag in self._tags)
+
+    def missing_opener(self, reply: str) -> str:
+        """Return the opener of a thought that this whole reply closes without having opened it."""
+        return ""
+
     def grammar(self) -> Grammar | None:
         chat = self.chat
         if not (chat.tools or chat.limits_answer):
@@ -64,7 +80,7 @@ class Dialect(ABC):
         def answer(rules: Rules) -> str:
             if chat.grammar:
                 return rules.lark(chat.grammar)
-            return TEXT if schema is None else rules.json(schema)
+            return TEXT if schema is None else json_rule(rules, schema)
 
         is_free = not (chat.must_call or chat.limits_answer)
         if chat.must_call and self._prompt.begun:

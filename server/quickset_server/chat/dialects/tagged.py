@@ -154,9 +154,22 @@ class Tagged(Dialect):
             yield from self._parse_calls(reader, is_open)
         yield from reader.until([], reader.say)
 
+    def missing_opener(self, reply: str) -> str:
+        thinking, form, prompt = self._thinking, self._form, self._prompt
+        before, is_closed, _ = reply.partition(thinking.closer)
+        if not (is_closed and prompt.may_think) or prompt.in_thought or self.chat.limits_answer:
+            return ""
+        # A closer in code, in a call or after an opener is only quoted.
+        starts = filter(None, [thinking.opener, form.opener, form.inner_tag])
+        is_quoted = before.count("`") % 2 or any(start in before for start in starts)
+        return "" if is_quoted or re.match(untagged(self._names), before) else thinking.opener
+
     def _parse_thought(self, reader: Reader) -> Parse[bool]:
         """Whether there is one that was left open."""
         if not ((yield from reader.accept(self._thinking.opener)) or self._prompt.in_thought):
+            may_close = self._thinking.thinks and not self.chat.limits_answer
+            if may_close and (yield from reader.accept(self._thinking.closer)):
+                yield from reader.skip_space()
             return False
         reader.is_thinking = True
         if not self.chat.continues:

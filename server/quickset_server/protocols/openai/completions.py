@@ -42,7 +42,7 @@ def _prompts(value: Any) -> list[Prompt]:
 
 class CompletionRequest(Constrained):
     prompt: Annotated[list[Prompt], PlainValidator(_prompts, Prompt | list[Prompt])]
-    suffix: str = ""
+    suffix: str | None = None
     max_tokens: TokenCount = 16
     echo: bool = False
     logprobs: Annotated[int | None, Field(ge=0, le=MAX_TOP)] = None
