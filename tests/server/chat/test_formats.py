@@ -215,6 +215,9 @@ def test_a_strict_schema_is_closed():
         ("<function=other>", "", None, False),
         ('{"name": "save_all", "arguments": {}}', "", "", True),
         ('<think>Hm</think>```json\n{"name":"save_all","parameters":{}}\n```', "Hm", "", True),
+        ('[{"name": "save_all", "arguments": {}}]', "", "", True),
+        ('<tools>\n{"name": "save_all", "arguments": {}}\n</tools>', "", "", True),
+        ('[{"name": "save_all", "arguments": {}}, {"name": "Bo"}]', "", None, False),
         ('{"name": "save_all", "arguments": {}} would do.', "", None, False),
         ('{"name": "Bo", "arguments": {}}', "", None, False),
     ],
@@ -236,6 +239,19 @@ def test_what_is_a_call(reply, thought, text, is_call):
 )
 def test_a_call_is_held_however_it_opens(reply):
     assert Model(FORMATS["xml"], "<think></think>").forbids(reply, tools=SAVE)
+
+
+@pytest.mark.parametrize("opener", ["<|tool_call|>", "<tool_call>"])
+@pytest.mark.parametrize("fields", [{}, {"must_call": True}])
+def test_an_opener_that_is_spelled_without_its_bars(opener, fields):
+    """As Granite 3.1 writes it."""
+    model = Model(template(before=TOOLS + "{% if tools %}Use <|tool_call|>.{% endif %}"))
+    one = '{"name": "save_all", "arguments": {}}'
+    reply = f"{opener}[{one}, {one}]"
+    assert model.read(reply, tools=SAVE, **fields) == ("", "", CALLS[1:2] * 2)
+    assert model.forbids(reply, tools=SAVE, **fields) == ""
+    assert model.read(reply.removeprefix(opener), tools=SAVE)[2] == CALLS[1:2] * 2
+    assert model.forbids(reply.replace("_all", "_some"), tools=SAVE, **fields).startswith("some")
 
 
 def test_harmony_calls_only_what_is_offered():

@@ -1,5 +1,7 @@
 """All that a client sends is shown, as text, whatever the template. One template for each rule."""
 
+import re
+
 import pytest
 
 from quickset_engine import RequestError
@@ -106,6 +108,7 @@ def test_a_model_with_little_practice_is_asked_to_answer_once_it_repeats_itself(
     prompt = model.prompt(loop() + again, tools=tools)
     assert prompt.startswith(first)
     assert ("this result already" in prompt) == (name != "takes all")
+    assert not re.search("plain|words|sentence", prompt), "the answer's form is the caller's"
     again[-1]["content"] = "changed"
     assert "this result already" not in model.prompt(loop() + again, tools=tools)
 

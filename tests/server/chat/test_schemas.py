@@ -2,11 +2,10 @@
 
 import enum
 import json
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Literal
 
-import jsonschema
-import numpy as np
 import pydantic
 import pytest
 from test_formats import BARE, FORMATS, NAME, calls, pairs, written
@@ -130,26 +129,30 @@ def test_however_a_strict_call_may_write_null_it_is_valid(name, string):
 def test_an_answer_with_exact_numbers_keeps_its_order():
     properties = {"a": {"type": "boolean"}, "b": {"const": BIG}, "c": {"enum": ["x"]}}
     schema = {"type": "object", "properties": properties, "required": ["b"]}
-    model, rng, seen = Model(template()), np.random.default_rng(0), set()
-    for _ in range(30):
-        sampler, tokens = model.sampler(schema=schema, schema_is_strict=True), []
-        while model.tokenizer.eos_token_id not in tokens:
-            tokens.append(int(rng.choice(np.flatnonzero(sampler.guide.allowed(())))))
-            sampler.advance(tokens[-1:])
-        jsonschema.validate(answer := json.loads(model.tokenizer.decode(tokens[:-1])), schema)
-        seen.add("".join(answer))
-    assert seen == {"b", "ab", "bc", "abc"}
+    model, values = Model(template()), {"a": True, "b": BIG, "c": "x"}
+    orders = ("".join(keys) for count in range(4) for keys in product("abc", repeat=count))
+    allowed = [
+        keys
+        for keys in orders
+        if not model.forbids(
+            "{" + ", ".join(f'"{key}": {json.dumps(values[key])}' for key in keys) + "}",
+            schema=schema,
+            schema_is_strict=True,
+        )
+    ]
+    assert allowed == ["b", "ab", "bc", "abc"]
 
 
 @pytest.mark.parametrize(
     "part",
     [
         set[str],
+        {"type": "array", "prefixItems": [True] * 4900 + [{"const": BIG}]},
         {"type": "integer", "minimum": 10**4000},
         between(0, BIG) | {"exclusiveMinimum": "a"},
         {"propertyNames": {"format": "email", "minLength": "a"}},
     ],
-    ids=["set", "huge", "bound", "length"],
+    ids=["set", "long tuple", "huge", "bound", "length"],
 )
 def test_what_cannot_be_held_is_refused(part):
     with pytest.raises(RequestError, match="cannot be enforced at #/properties/v"):

@@ -7,14 +7,15 @@ from ..formats.format import Format
 from ..history import Nudge
 from ..probes import ChatProfile
 from .prompt import Style
-from .tagged import STOP, Tagged
+from .tagged import ASK, STOP, Tagged
 
-ANSWER = "Now answer in plain words, using this result."
-GO_ON = "If another step is left, do it. Otherwise answer in plain words, using this result."
+# It says nothing of the answer's form, which is the caller's to decide. Small models are sensitive
+# to its wording, so run benchmarks/tool_loop.py after any change.
+GO_ON = f"If another step is left, do it. Otherwise {ASK}"
 
 
 class Generic(Tagged):
     def _style_for(self, model: ChatProfile, chat: Chat, form: Format) -> Style:
         quirks = replace(model.quirks, calls=False, results=False)
-        nudge = Nudge(GO_ON if len(chat.tools) > 1 else ANSWER, STOP)
+        nudge = Nudge(GO_ON, STOP)
         return replace(super()._style_for(model, chat, form), quirks=quirks, nudge=nudge)

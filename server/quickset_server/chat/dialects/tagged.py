@@ -23,7 +23,8 @@ INSTRUCTIONS = """You can use these tools:
 To use one, reply in exactly this form, once for each call:
 {example}
 If no tool is needed, answer as usual."""
-STOP = "You have this result already. In one plain sentence, what does it say?"
+ASK = "answer the question without a tool call. What does this result say about it?"
+STOP = f"You have this result already. Call again only if you were told to. Otherwise {ASK}"
 EXAMPLE = call("a1b2c3d4e", "the tool's name", {"a parameter": "its value"})
 
 
@@ -32,6 +33,7 @@ class Tagged(Dialect):
         self._form = form = model.format or HERMES
         self._thinking = thinking = model.thinking
         self._names = "|".join(re.escape(tool.name) for tool in chat.callable_tools)
+        self._untagged = untagged(self._names, not form.needs_opener)
         self._calls = Calls(form, chat.callable_tools)
         self.stops = [form.stop] if form.stop and chat.tools else []
         tags = f"{thinking.opener} {thinking.closer} {form.text if chat.tools else form.opener}"
@@ -56,7 +58,7 @@ class Tagged(Dialect):
     def thought(self) -> Thought | None:
         if not (self._prompt.in_thought or self._prompt.may_think):
             return None
-        ends = [self._form.opener] if self.chat.tools else []
+        ends = self._form.openers if self.chat.tools else []
         return Thought(self._thinking.opener, self._thinking.closer, self._prompt.in_thought, ends)
 
     # The grammar
@@ -71,8 +73,8 @@ class Tagged(Dialect):
             # Only the opener tells a call from an answer in JSON.
             optional = "" if self._form.needs_opener or answer else "?"
             calls = self._calls_rule(rules, tools, self._form.head)
-            opener = rules.literal(self._form.opener)
-            ways.append(f"({opener}){optional} {calls} {self._end(rules)}")
+            opener = either(map(rules.literal, self._form.openers))
+            ways.append(f"{opener}{optional} {calls} {self._end(rules)}")
         return f"{thought} {SPACE if thought else ''} {either(ways)}"
 
     def _triggered_rule(self, rules: Rules, tools: Sequence[Tool]) -> str:
@@ -80,7 +82,7 @@ class Tagged(Dialect):
         form, end = self._form, self._end(rules)
         calls, after = self._calls_rule(rules, tools, form.head), end
         if self.chat.parallel_calls and form.joint:
-            more = rules.named(f"{rules.through(form.opener)} {calls}")
+            more = rules.named(f"{either(map(rules.through, form.openers))} {calls}")
             after = rules.named(f"{more}* {TEXT} {self._stop(rules)}")
         plain = either(
             f'"{tool.name}:" {GAP} {Values(rules, JSON, tool.parameters).arguments()}'
@@ -97,11 +99,11 @@ class Tagged(Dialect):
         return either(ways)
 
     def _watch(self) -> Watch:
-        opener, thinking = re.escape(self._form.opener), self._thinking
+        opener, thinking = f"(?:{'|'.join(map(re.escape, self._form.openers))})", self._thinking
         later = [Cue(opener, "later", "A")]
         if inner := re.escape(self._form.inner_tag):
             later.append(Cue(rf"{inner}((?:{self._names})[>\"])", "later", r"N\1"))
-        answer = [*later, Cue(r"\A" + untagged(self._names), "later", r"J\1:")]
+        answer = [*later, Cue(r"\A" + self._untagged, "later", r"J\1:")]
         modes = {
             "start": [*answer, Cue(rf"\A\s*{re.escape(thinking.opener)}", "thought")],
             "thought": [
@@ -160,9 +162,9 @@ class Tagged(Dialect):
         if not (is_closed and prompt.may_think) or prompt.in_thought or self.chat.limits_answer:
             return ""
         # A closer in code, in a call or after an opener is only quoted.
-        starts = filter(None, [thinking.opener, form.opener, form.inner_tag])
+        starts = filter(None, [thinking.opener, *form.openers, form.inner_tag])
         is_quoted = before.count("`") % 2 or any(start in before for start in starts)
-        return "" if is_quoted or re.match(untagged(self._names), before) else thinking.opener
+        return "" if is_quoted or re.match(self._untagged, before) else thinking.opener
 
     def _parse_thought(self, reader: Reader) -> Parse[bool]:
         """Whether there is one that was left open."""
@@ -177,8 +179,8 @@ class Tagged(Dialect):
         ends = [self._thinking.closer]
         # A call on a line of its own ends the thought, unless a grammar has the thought closed.
         if self.chat.tools and not (self.chat.must_call or self.chat.limits_answer):
-            ends.append(f"\n{self._form.opener}")
-        if len(ends) == 1 or not (yield from reader.peek(self._form.opener)):
+            ends += [f"\n{opener}" for opener in self._form.openers]
+        if len(ends) == 1 or not (yield from reader.peek(*self._form.openers)):
             yield from reader.until(ends, reader.think, trim=True)
         is_closed = yield from reader.accept(self._thinking.closer)
         reader.is_thinking = False
@@ -187,10 +189,10 @@ class Tagged(Dialect):
 
     def _parse_calls(self, reader: Reader, in_thought: bool) -> Parse[None]:
         form, is_free = self._form, not self.chat.limits_answer
-        if is_free and not self._prompt.begun:
+        if is_free and not (self._prompt.begun or (yield from reader.peek(*form.openers))):
             yield from parse_untagged(reader, self._names, not form.needs_opener)
         while True:
-            starts = [form.opener]
+            starts = form.openers
             if form.inner_tag and not reader.calls:
                 starts.append(form.inner_tag)
             if is_free:  # or a tag in one of the answer's strings is no tag
@@ -199,7 +201,7 @@ class Tagged(Dialect):
             if not (found := (yield from reader.accept(*starts))):
                 return
             inside = reader.at
-            reader.at = inside if found == form.opener else start
+            reader.at = inside if found in form.openers else start
             if (yield from self._calls.parse(reader)):
                 if in_thought:
                     yield from reader.accept(self._thinking.closer)

@@ -82,6 +82,12 @@ class Format:
     stop: str = ""  # a token that hands over to the tools
 
     @property
+    def openers(self) -> list[str]:
+        """Granite 3.1 is told to write the token `<|tool_call|>`, and spells `<tool_call>`."""
+        spelled = re.sub(r"^<\|(\w+)\|>$", r"<\1>", self.opener)
+        return [*dict.fromkeys([self.opener, spelled])]
+
+    @property
     def inner_tag(self) -> str:
         """The start of a tag that holds the name, which a model may write without the opener."""
         return self.head.strip() if re.fullmatch(r'\s*<[\w ]+="?', self.head) else ""

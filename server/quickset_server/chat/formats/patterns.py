@@ -89,14 +89,15 @@ def top_level(atoms: list[str]) -> Iterator[int]:
             yield index
 
 
-def _searched(atoms: list[str]) -> str:
+def _searched(atoms: list[str], is_inner: bool = False) -> str:
     """A schema's pattern matches anywhere in a string, but for its anchors. A lexeme is whole."""
     bars = [index for index in top_level(atoms) if atoms[index] == "|"]
     ways = []
     for start, end in zip([-1, *bars], [*bars, len(atoms)], strict=True):
         way = atoms[start + 1 : end]
-        if way[:2] in (["(", "^"], ["(?:", "^"]) and [*top_level(way)] == [len(way) - 1]:
-            ways.append(_searched(way[1:-1]))
+        is_group = way[:2] in (["(", "^"], ["(?:", "^"]) and [*top_level(way)] == [len(way) - 1]
+        if is_group and not is_inner:
+            ways.append(_searched(way[1:-1], is_inner=True))
             continue
         way = way[1:] if way[:1] in (["^"], [r"\A"]) else ["(?s:.*)", *way]
         way = way[:-1] if way[-1:] in (["$"], [r"\z"], [r"\Z"]) else [*way, "(?s:.*)"]
@@ -112,10 +113,9 @@ def integer(schema: Json) -> str:
         "maximum": lambda bound: _up_to(math.floor(bound)),
         "exclusiveMaximum": lambda bound: _up_to(math.ceil(bound) - 1),
     }
-    if not all(isinstance(schema.get(key, 0), int | float) for key in BOUNDS):
-        raise RequestError("a bound must be a number")
-    if any(abs(schema.get(key, 0)) > LARGEST_INTEGER for key in BOUNDS):
-        raise RequestError("a bound is too large")
+    bounds = (schema.get(key, 0) for key in BOUNDS)
+    if not all(isinstance(b, int | float) and abs(b) <= LARGEST_INTEGER for b in bounds):
+        raise RequestError("a bound must be a number of at most 128 bits")
     limits = (lexemes[key](schema[key]) for key in BOUNDS if key in schema)
     return " & ".join(["/0|-?[1-9][0-9]*/", *limits])
 

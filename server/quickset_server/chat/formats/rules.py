@@ -89,14 +89,25 @@ class Rules:
         return f"{self.lexeme(body)} {self.literal(''.join(tokens))}"
 
     def in_order(self, listed: Sequence[Member], others: str, separator: str) -> str:
-        """The listed members in their order, and then any number of others."""
-        later = self.named(f"({separator} {others})*" if others else '""')
-        whole = self.named(f"({others} {later})?") if others else later
-        for member, is_required in reversed(listed):
-            member = self.named(member)
-            whole = self.named(f"{member} {later}" + ("" if is_required else f" | {whole}"))
-            later = self.named(f"({separator} {member}){'?' * (not is_required)} {later}")
-        return whole
+        """The listed members in their order, and then any number of others.
+
+        One rule counts the members that are past. A chain of rules would fill llguidance's stack.
+        """
+        members = [(self.named(member), is_required) for member, is_required in listed]
+        separator, others = self.named(separator), others and self.named(others)
+        rest, count = f"rest{len(self._rules)}", len(members)
+        firsts, nexts, all_optional = [], [f'"" %if eq(_, {count})'], True
+        for index, (member, is_required) in enumerate(members):
+            firsts += [f"{member} {rest}::{index + 1:#x}"] if all_optional else []
+            step = f"({separator} {member}){'' if is_required else '?'}"
+            nexts.append(f"{step} {rest}::incr(_) %if eq(_, {index})")
+            all_optional &= not is_required
+        if others:
+            firsts += [f"{others} {rest}::{count:#x}"] if all_optional else []
+            nexts.append(f"{separator} {others} {rest}::_ %if eq(_, {count})")
+        if firsts:
+            self._rules.append(f"{rest}::_: {' | '.join(nexts)}")
+        return self.named(" | ".join(['""', *firsts] if all_optional else firsts))
 
     def any_order(self, listed: Sequence[Member], others: str, separator: str) -> str:
         """Each member once, since a model that must keep an order loses those that it skipped."""

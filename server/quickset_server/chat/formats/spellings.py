@@ -24,11 +24,13 @@ def _without(schema: Json, *keys: str) -> Json:
     return {key: value for key, value in schema.items() if key not in keys}
 
 
-def _with_pattern(schema: Json, pattern: str) -> Json:
+def _with_patterns(schema: Json, first: str, *more: str) -> Json:
+    if "pattern" in schema:
+        first, more = schema["pattern"], (first, *more)
     others = schema.get("allOf", [])
-    if "pattern" in schema and isinstance(others, list):
-        return schema | {"allOf": [*others, {"pattern": pattern}]}
-    return schema | {"pattern": pattern}
+    if more and isinstance(others, list):
+        schema = schema | {"allOf": [*others, *({"pattern": pattern} for pattern in more)]}
+    return schema | {"pattern": first}
 
 
 def _types(schema: Json) -> Json:
@@ -47,7 +49,7 @@ def _formats(schema: Json) -> Json:
     if name in FORMATS:
         return schema
     schema = _without(schema, "format")
-    return _with_pattern(schema, f"^({MORE_FORMATS[name]})$") if name in MORE_FORMATS else schema
+    return _with_patterns(schema, f"^({MORE_FORMATS[name]})$") if name in MORE_FORMATS else schema
 
 
 def _look_ahead(schema: Json) -> Json:
@@ -63,10 +65,7 @@ def _look_ahead(schema: Json) -> Json:
         is_choice = "|" in (inside[index] for index in top_level(inside))
         conditions.append(("^({})" if is_choice else "^{}").format("".join(inside)))
         start = end + 1
-    schema = schema | {"pattern": "^" + "".join(atoms[start:])}
-    for condition in conditions:
-        schema = _with_pattern(schema, condition)
-    return schema
+    return _with_patterns(_without(schema, "pattern"), "^" + "".join(atoms[start:]), *conditions)
 
 
 def _bounds(schema: Json) -> Json:

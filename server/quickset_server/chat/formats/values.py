@@ -170,14 +170,17 @@ class Values:
             return f'"[" {GAP} {self._set(rest, is_plain=not (first or least or most))} {GAP} "]"'
         if rest is False:
             most = len(first) if most is None else min(most, len(first))
-        first, items = (first or [rest])[:most], ""
-        if most != len(first):
-            times = f"{max(least - len(first), 0)},{'' if most is None else most - len(first)}"
-            items = f'("," {GAP} {self._inner(rest)}){{{times}}}'
-        for index in reversed(range(len(first))):
-            comma, optional = f'"," {GAP}' * bool(index), "?" * (index >= least)
-            items = self._rules.named(f"({comma} {self._inner(first[index])} {items}){optional}")
-        return f'"[" {GAP} {items} {GAP} "]"'
+        if len(first) > MAX_TRACKED:
+            raise RequestError(f"it has more than {MAX_TRACKED} prefixItems")
+        if most is not None and most < max(least, 0):
+            raise RequestError("no value matches it")
+        items, comma = [self._inner(item) for item in (first or [rest])[:most]], f' "," {GAP} '
+        shorter = [comma.join(items[:count]) or '""' for count in range(max(least, 0), len(items))]
+        longest = comma.join(items) or '""'
+        if most != len(items):
+            times = f"{max(least - len(items), 0)},{'' if most is None else most - len(items)}"
+            longest += f" ({comma}{self._inner(rest)}){{{times}}}"
+        return f'"[" {GAP} {either([*shorter, longest])} {GAP} "]"'
 
     def _set(self, item: Any, is_plain: bool) -> str:
         """A grammar can keep items apart only if it has a list of all that there may be."""
