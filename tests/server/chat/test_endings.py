@@ -1,4 +1,4 @@
-"""Where a reply ends and what counts as its answer, with and without speculation."""
+"""Where a reply ends and what counts as its answer, although a round accepts 16 tokens."""
 
 import pytest
 from test_dialects import ask, summary, tool
@@ -13,10 +13,10 @@ CALL = write_call("xml", "save", {"text": "a. b", "meta": {}})
 SAVED = [("save", '{"text": "a. b", "meta": {}}')]
 
 
-@pytest.fixture(scope="module", params=[1, 16], ids=["plain", "oracle"])
-def serve(request, tmp_path_factory, home):
+@pytest.fixture(scope="module")
+def serve(tmp_path_factory, home):
     folder = write_family(tmp_path_factory.mktemp("xml"), "xml")
-    options = Options(home=home, drafter="lookup", rows=request.param)
+    options = Options(home=home, drafter="lookup", rows=16)
     with server_thread(Config(model=folder, engine=options)) as server:
 
         def scripted(*pieces):

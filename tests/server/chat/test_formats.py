@@ -250,7 +250,9 @@ def test_an_opener_that_is_spelled_without_its_bars(opener, fields):
     reply = f"{opener}[{one}, {one}]"
     assert model.read(reply, tools=SAVE, **fields) == ("", "", CALLS[1:2] * 2)
     assert model.forbids(reply, tools=SAVE, **fields) == ""
-    assert model.read(reply.removeprefix(opener), tools=SAVE)[2] == CALLS[1:2] * 2
+    bare = reply.removeprefix(opener)
+    assert model.read(bare, tools=SAVE[1:])[2] == CALLS[1:2] * 2
+    assert model.read(bare, tools=SAVE[1:], parallel_calls=False)[2] == []
     assert model.forbids(reply.replace("_all", "_some"), tools=SAVE, **fields).startswith("some")
 
 

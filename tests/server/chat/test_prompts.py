@@ -127,7 +127,10 @@ def test_names_descriptions_and_documents_are_shown(name):
 def test_what_a_template_shows_itself_is_not_shown_twice():
     model = Model(template("{{ m.name }} {{ m.content }}", "{{ documents }}"))
     messages = [message("user", "Hi", name="Ada"), message("assistant", "Yes", name="Guide"), USER]
-    fields = {"schema": {"required": ["KEY"]}, "template_options": {"documents": [{"text": "FACT"}]}}
+    fields = {
+        "schema": {"required": ["KEY"]},
+        "template_options": {"documents": [{"text": "FACT"}]},
+    }
     prompt = model.prompt(messages, **fields)
     assert [prompt.count(text) for text in ("Ada", "Guide", "FACT", "KEY")] == [1, 1, 1, 0]
 

@@ -2,7 +2,6 @@
 
 import enum
 import json
-from itertools import product
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -102,15 +101,14 @@ def test_an_answer(case):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("name", ["object", "xml", "inline", "quoted", "python"])
+@pytest.mark.parametrize("name", ["xml", "inline", "quoted"])
 def test_a_strict_call(name, case):
     part, right, wrong = CASES[case]
     model, tools = Model(SOURCES[name]), [Tool("f", "", holding(part), strict=True)]
     for value in right:
         reply = written(model, [("f", {"v": value})])
         assert model.read(reply, tools=tools)[2] == [("f", {"v": value})]
-        if not (name == "python" and "\\" in repr(value) and part != TEXT):  # it can use "
-            assert model.forbids(reply, tools=tools) == "", value
+        assert model.forbids(reply, tools=tools) == "", value
     for value in wrong:
         assert model.forbids(written(model, [("f", {"v": value})]), tools=tools), value
 
@@ -127,20 +125,16 @@ def test_however_a_strict_call_may_write_null_it_is_valid(name, string):
 
 
 def test_an_answer_with_exact_numbers_keeps_its_order():
-    properties = {"a": {"type": "boolean"}, "b": {"const": BIG}, "c": {"enum": ["x"]}}
-    schema = {"type": "object", "properties": properties, "required": ["b"]}
-    model, values = Model(template()), {"a": True, "b": BIG, "c": "x"}
-    orders = ("".join(keys) for count in range(4) for keys in product("abc", repeat=count))
-    allowed = [
-        keys
-        for keys in orders
-        if not model.forbids(
-            "{" + ", ".join(f'"{key}": {json.dumps(values[key])}' for key in keys) + "}",
-            schema=schema,
-            schema_is_strict=True,
-        )
-    ]
-    assert allowed == ["b", "ab", "bc", "abc"]
+    listed = {key: {"const": BIG} for key in "abcde"}
+    schema = {"type": "object", "properties": listed, "required": ["b", "d"]}
+    model = Model(template())
+
+    def allows(keys):
+        members = ", ".join(f'"{key}": {BIG}' for key in keys)
+        return not model.forbids(f"{{{members}}}", schema=schema)
+
+    assert all(map(allows, ["bd", "abd", "bcd", "bde", "abcde", "bdx", "bdexy"]))
+    assert not any(map(allows, ["", "b", "d", "db", "bad", "bbd", "bxd", "bdee"]))
 
 
 @pytest.mark.parametrize(

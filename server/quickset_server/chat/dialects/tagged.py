@@ -23,7 +23,7 @@ INSTRUCTIONS = """You can use these tools:
 To use one, reply in exactly this form, once for each call:
 {example}
 If no tool is needed, answer as usual."""
-ASK = "answer the question without a tool call. What does this result say about it?"
+ASK = "answer directly, without a tool call, from what this result says."
 STOP = f"You have this result already. Call again only if you were told to. Otherwise {ASK}"
 EXAMPLE = call("a1b2c3d4e", "the tool's name", {"a parameter": "its value"})
 
@@ -190,7 +190,9 @@ class Tagged(Dialect):
     def _parse_calls(self, reader: Reader, in_thought: bool) -> Parse[None]:
         form, is_free = self._form, not self.chat.limits_answer
         if is_free and not (self._prompt.begun or (yield from reader.peek(*form.openers))):
-            yield from parse_untagged(reader, self._names, not form.needs_opener)
+            yield from parse_untagged(
+                reader, self._names, not form.needs_opener, self.chat.is_enforced
+            )
         while True:
             starts = form.openers
             if form.inner_tag and not reader.calls:

@@ -11,8 +11,11 @@ def untagged(names: str, is_native: bool) -> str:
     return rf"\s*{FENCE}{'' if is_native else WRAPPER}{_head(names)}"
 
 
-def parse_untagged(reader: Reader, names: str, is_native: bool) -> Parse[None]:
-    """Where that is not the model's format, it has to be the whole reply."""
+def parse_untagged(reader: Reader, names: str, is_native: bool, is_single: bool) -> Parse[None]:
+    """Where that is not the model's format, it has to be the whole reply.
+
+    A grammar holds only the first such call, so a chat that counts on the grammar asks for one.
+    """
     start = reader.at
     found = yield from reader.match(untagged(names, is_native))
     if found and is_native:
@@ -27,7 +30,7 @@ def parse_untagged(reader: Reader, names: str, is_native: bool) -> Parse[None]:
         if not ((yield from reader.json_value(pieces.append)) and (yield from reader.accept("}"))):
             reader.at = start
             return
-        found = yield from reader.match(rf"\s*(?:,\s*)?{_head(names)}")
+        found = None if is_single else (yield from reader.match(rf"\s*(?:,\s*)?{_head(names)}"))
     if calls:
         yield from reader.accept("]")
         yield from reader.match(r"\s*</\w+>")

@@ -96,7 +96,8 @@ class Rules:
         members = [(self.named(member), is_required) for member, is_required in listed]
         separator, others = self.named(separator), others and self.named(others)
         rest, count = f"rest{len(self._rules)}", len(members)
-        firsts, nexts, all_optional = [], [f'"" %if eq(_, {count})'], True
+        needed = max((i + 1 for i, (_, is_required) in enumerate(listed) if is_required), default=0)
+        firsts, nexts, all_optional = [], [f'"" %if ge(_, {needed})'], True
         for index, (member, is_required) in enumerate(members):
             firsts += [f"{member} {rest}::{index + 1:#x}"] if all_optional else []
             step = f"({separator} {member}){'' if is_required else '?'}"
