@@ -26,7 +26,8 @@ def parse_untagged(reader: Reader, names: str, is_native: bool, is_single: bool)
         return
     calls: list[tuple[str, list[str]]] = []
     while found:
-        calls.append((found[1], pieces := []))
+        pieces: list[str] = []
+        calls.append((found[1], pieces))
         if not ((yield from reader.json_value(pieces.append)) and (yield from reader.accept("}"))):
             reader.at = start
             return
