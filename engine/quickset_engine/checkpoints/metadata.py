@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-Config = dict[str, Any]
+from .reading import Config, text_settings
 
 CONTEXT_KEYS = "max_position_embeddings", "n_positions", "max_seq_len", "seq_length"
 DEFAULT_CONTEXT = 32768  # for configs that state none
@@ -37,28 +37,17 @@ def eos_tokens(folder: Path) -> list[int]:
 def context(config: Config) -> int:
     """Return the context length. YaRN can raise it above the length that the config states."""
     text = config | (config.get("text_config") or {})
+    if not any(map(text.get, CONTEXT_KEYS)):
+        text |= text_settings(config)
     stated = next(filter(None, map(text.get, CONTEXT_KEYS)), DEFAULT_CONTEXT)
     for rope in text.get("rope_scaling") or {}, text.get("rope_parameters") or {}:
-        if _kind(rope) == "yarn":
+        if rope_type(rope := rope.get("full_attention") or rope) == "yarn":
             original = rope.get("original_max_position_embeddings") or stated
             return int(max(stated, original * (rope.get("factor") or 1)))
     return int(stated)
 
 
-def rope_settings(config: Config) -> Config:
-    """Translate transformers 5's `rope_parameters` to the older keys that mlx-lm reads."""
-    rope, settings = config.get("rope_parameters") or {}, {}
-    if "rope_theta" in rope and "rope_theta" not in config:
-        settings["rope_theta"] = rope["rope_theta"]
-    scaling = config.get("rope_scaling") or rope
-    if _kind(scaling) == "yarn" and CONTEXT_KEYS[0] in config:
-        scaling = {"original_max_position_embeddings": config[CONTEXT_KEYS[0]]} | scaling
-    if _kind(scaling) != "default":
-        settings["rope_scaling"] = scaling
-    return settings
-
-
-def _kind(rope: Config) -> str:
+def rope_type(rope: Config) -> str:
     return str(rope.get("rope_type") or rope.get("type") or "default")
 
 

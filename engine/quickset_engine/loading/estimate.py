@@ -12,7 +12,7 @@ from ..models.attention import attend
 from ..models.build import blank_module, lazy_module
 from ..models.load import MISFITS
 from ..models.stock_model import StockModel
-from ..models.tree_model import TreeModel
+from ..models.long_rope import tree_model
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,11 @@ def estimate(checkpoint: Checkpoint, traits: Traits, kv_bits: int | None = None)
         backend = Backend(traits=replace(lazy, half_experts=True))
         with suppress(*MISFITS):
             seam.install_ops(module, backend, attend, reads_weights=False)
-            model = TreeModel(module, backend)
+            model = tree_model(module, backend)
             if kv_bits:
                 model.quantize_caches()
             model.footprint(1, 1)
             return Estimate(weights, dtype, model)
-        return Estimate(weights, dtype, StockModel(build(checkpoint), "it takes no trees"))
+        plain = StockModel(build(checkpoint), "it takes no trees")
+        plain.footprint(1, 1)  # so that a config that its code cannot run is refused here
+        return Estimate(weights, dtype, plain)

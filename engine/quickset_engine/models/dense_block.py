@@ -94,6 +94,7 @@ def _is_dense(layer: seam.Module) -> bool:
     return (
         seam.stock_class(layer) in BLOCKS
         and seam.stock_class(layer.self_attn.rope) in ROPES
+        and isinstance(layer.input_layernorm, nn.RMSNorm)
         and all(hasattr(linear, "matrix") for linear in _linears(layer))
     )
 

@@ -41,6 +41,7 @@ class Segment:
     anchor: mx.array | None = None
     shift: int = 0  # of its positions in RoPE, since an image may take up fewer than it has rows
     images: ImageRows | None = None
+    prefill_end: int = 0  # the length that the prefill will reach, if this is one of its chunks
 
 
 class Model(Protocol):

@@ -15,6 +15,7 @@ from . import audit, seam
 from .attention import attend
 from .build import lazy_module
 from .interface import Model, Segment
+from .long_rope import tree_model
 from .stock_model import StockModel
 from .tree_model import TreeModel
 
@@ -33,7 +34,7 @@ def load_model(
         module = build(checkpoint)
         seam.install_ops(module, backend, attend)
         try:
-            return checked(TreeModel(module, backend), checkpoint)
+            return checked(tree_model(module, backend), checkpoint)
         except MISFITS as error:
             reason = one_line(error)
         with suppress(*MISFITS):

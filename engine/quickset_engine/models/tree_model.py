@@ -18,6 +18,7 @@ from .families import adapt
 from .interface import Segment
 from .mixers import MIXERS, Mixer, stock_prefill
 from .passes import LayerView, Pass
+from .rope import switch_length
 
 EMBEDDING = -1  # as an auxiliary layer: the input of the first layer
 
@@ -27,6 +28,7 @@ class TreeModel:
 
     no_trees: str | None = None
     is_whole = True  # all its layers and their caches are in this process
+    switches_rope = False  # it computes a history again when LongRoPE's frequencies change
 
     def __init__(self, module: seam.Module, backend: Backend) -> None:
         self.module = module
@@ -35,6 +37,8 @@ class TreeModel:
         self._recording: set[int] = set()  # layers whose output some pass has kept
         self._deep_stack = 0  # layers to whose outputs some pass has added an image's rows
 
+        if switch_length(module) and not self.switches_rope:
+            raise NotImplementedError("its LongRoPE needs all layers in one process")
         adapt(module)
         is_one_op = fuse_blocks(module, backend)
         stock = stock_caches.make_prompt_cache(module)

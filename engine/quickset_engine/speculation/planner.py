@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..request import ms_since
+from ..models.long_rope import LongRopeCache
 from ..seq import Seq, guarding
 from ..tree import Tree
 from .budget import Budget, BudgetFile
@@ -123,6 +124,8 @@ class Planner:
     def _new_draft(self, seq: Seq) -> Draft:
         calibration = self.budget.calibrations["greedy" if seq.sampler.is_greedy else "sampled"]
         max_depth = min(seq.output.remaining - 1, self._max_nodes)
+        if isinstance(seq.cache, LongRopeCache) and len(seq.tokens) <= seq.cache.switch:
+            max_depth = min(max_depth, seq.cache.switch - len(seq.tokens))  # no tree lies across it
         guide = seq.sampler.guide
         draft = Draft(seq.tokens[-1], calibration, max_depth, self._chain, guide, seq.vocab)
         draft.root.reach = max_depth if self._rows else min(max_depth, max(self._reaches))

@@ -18,7 +18,7 @@ from mlx_lm.models import (
 from .. import seam
 from ..passes import LayerView
 from ..seam import Module, Positions
-from . import attention_layers
+from . import attention_layers, olmo
 
 FORWARDS: dict[type, Callable[..., mx.array]] = {
     gemma2.Attention: attention_layers.gemma2_attention,
