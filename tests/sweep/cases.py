@@ -83,7 +83,7 @@ FAMILIES = (
             "attn_config": {"kv_n_heads": 2, "clip_qkv": 1.0, "rope_theta": 10000.0},
             "ffn_config": {"ffn_hidden_size": 32, "moe_num_experts": 4, "moe_top_k": 2},
         },
-        "falcon_h1": {"mamba_n_heads": 4},
+        "falcon_h1": {"mamba_n_heads": 4, "mamba_norm_before_gate": False},
         "gpt_neox": {"intermediate_size": 256},
         "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
         "mamba2": {"num_heads": 8},
@@ -96,8 +96,24 @@ FAMILIES = (
         },
     }
 )
-POPULAR = re.compile(
-    "llama|qwen|gemma|mi.?[sx]tral|ministral|phi|gpt_oss|granite|olmo|glm|deepseek|lfm|smollm"
+POPULAR = (
+    "llama|qwen|gemma|m(i|ini)[sx]tral|phi|gpt_oss|granite|olmo|glm|deepseek|lfm|smol|ernie4_5_moe"
+)
+# The cases that `./dev test` runs: each popular family, and one or two for each correction.
+TESTED = "|".join(
+    [
+        rf"^({POPULAR})\w*: as saved",
+        r"^llama: (YaRN|llama3|linear|dynamic|older|defaults|stored|mlp_bias|LongRoPE across)",
+        r"^gemma3_text: (YaRN$|older|soft|layer_types)",
+        r"^(gemma2|gemma4|qwen3): stored",
+        r"^(mixtral|granitemoe|qwen3_next): fused",
+        r"^(phi3|qwen2|smollm3|starcoder2): window",
+        r"^(phi3|phimoe): LongRoPE",
+        r"^deepseek_v3: (YaRN with mscale|rope_interleave|tie_word)",
+        r"^(gpt_oss|glm4_moe_lite|llama4_text|mamba2): scalars",
+        r"^olmoe?: soft|^qwen3: attention_bias|^qwen2_moe: (norm_topk|qkv_bias)",
+        r"^(jamba|minicpm3): as saved|^exaone_moe: expert|^granitemoehybrid: Mamba",
+    ]
 )
 
 ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 64}
@@ -130,7 +146,7 @@ def text_class(family):
 
 
 def tiny_config(family, changes):
-    """Make transformers' config. Layers past the text model's are only cut down where they can be."""
+    """Make transformers' config. A multimodal model's towers are cut down too."""
     kind, text = CONFIG_MAPPING[family], text_class(family)
     known = inspect.signature(text).parameters.keys() | text.attribute_map.keys()
     own = {key: value for key, value in SIZES.items() if key in known} | FAMILIES[family]

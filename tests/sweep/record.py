@@ -1,8 +1,8 @@
-"""Has transformers build, save, load and run each case. Usage: record FILE [PATTERN]."""
+"""Has transformers build, save, load and run each case."""
 
+import argparse
 import json
 import re
-import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,8 +11,8 @@ import transformers
 from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from .cases import FAMILIES, FULL, SLIDING, settings, text_class, tiny_config
-from .recording import PROMPT, REPLY_LENGTH, Recording
+from .cases import FAMILIES, FULL, SLIDING, TESTED, settings, text_class, tiny_config
+from .recording import FIXTURE, PROMPT, REPLY_LENGTH, Recording, write
 
 EAGER = {"attn_implementation": "eager", "dtype": torch.float32}  # no other caps scores
 
@@ -87,22 +87,27 @@ EDITS = {
 }
 
 
-def main(path, pattern=""):
+def recordings(pattern):
+    for family in sorted(FAMILIES):
+        for setting, changes in settings(family):
+            if not re.search(pattern, f"{family}: {setting}"):
+                continue
+            try:
+                with TemporaryDirectory() as folder:
+                    yield from filter(None, [record(family, setting, changes, Path(folder))])
+            except Exception as error:  # transformers does not take every setting that it lists
+                print(f"{family}: {setting}: transformers fails: {str(error)[-200:]!r}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", nargs="?", help="without it, record the test suite's fixture")
+    parser.add_argument("pattern", nargs="?", default="", help="of 'family: setting'")
+    args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    torch.set_num_threads(1)
-    with Path(path).open("w", buffering=1) as file:
-        for family in sorted(FAMILIES):
-            for setting, changes in settings(family):
-                if not re.search(pattern, f"{family}: {setting}"):
-                    continue
-                try:
-                    with TemporaryDirectory() as folder:
-                        if recording := record(family, setting, changes, Path(folder)):
-                            file.write(recording.to_line())
-                except Exception as error:  # transformers does not take every setting that it lists
-                    print(f"{family}: {setting}: transformers fails: {str(error)[-200:]!r}")
+    write(args.file or FIXTURE, recordings(args.pattern if args.file else TESTED))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -1,5 +1,6 @@
 """A checkpoint in a few kilobytes, with the answer that transformers gave for it."""
 
+import gzip
 import json
 import zlib
 from dataclasses import asdict, dataclass, field
@@ -11,6 +12,7 @@ from safetensors.numpy import save_file
 VOCAB = 288
 PROMPT = np.random.default_rng(0).integers(8, 256, 20).tolist()
 REPLY_LENGTH = 6
+FIXTURE = Path(__file__).parents[1] / "fixtures/transformers.json.gz"
 
 
 @dataclass
@@ -34,12 +36,13 @@ class Recording:
         weights = {name: weight(name, shape) for name, shape in self.shapes.items()}
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
-    def to_line(self):
-        return json.dumps(asdict(self), separators=(",", ":")) + "\n"
+
+def write(path, recordings):
+    Path(path).write_bytes(gzip.compress(json.dumps(list(map(asdict, recordings))).encode(), mtime=0))
 
 
 def read(path):
-    return [Recording(**json.loads(line)) for line in Path(path).read_text().splitlines()]
+    return [Recording(**fields) for fields in json.loads(gzip.decompress(Path(path).read_bytes()))]
 
 
 def weight(name, shape):

@@ -11,8 +11,8 @@ from transformers import CONFIG_MAPPING
 
 Config = dict[str, Any]
 
-# mlx-lm reads these only as their makers published them, in keys that transformers does not keep.
-PUBLISHED_ONLY = "bailing_hybrid", "kimi_linear", "mimo_v2_flash", "minimax", "step3p5"
+# The sweep cannot compare these, so mlx-lm reads their configs as their makers published them.
+UNJUDGED = {"bailing_hybrid", "kimi_linear", "mimo_v2_flash", "minimax", "muse_spark_text", "step3p5"}
 REJECTIONS = StrictDataclassError, AttributeError, LookupError, TypeError, ValueError
 
 
@@ -41,7 +41,7 @@ def _read(as_json: str) -> Config:
 
 def _text_class(family: str | None, text: Config) -> Any:
     known = [name for name in (text.get("model_type"), family) if name in CONFIG_MAPPING]
-    if not known or known[0] in PUBLISHED_ONLY:
+    if not known or known[0] in UNJUDGED:
         return None
     if known[0] == "mistral" and text.get("layer_types"):
         return CONFIG_MAPPING["ministral"]  # as `AutoConfig` decides

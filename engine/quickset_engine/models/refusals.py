@@ -16,7 +16,7 @@ INSTEAD = "Use the unquantised model with --quantize, or its conversion from mlx
 FORMATS = {"gptq": "GPTQ", "awq": "AWQ", "fp8": "FP8", "fbgemm_fp8": "FP8"}
 # The families whose own code in mlx-lm unpacks each format.
 BLOCK_FP8 = {"deepseek_v3", "deepseek_v32", "glm_moe_dsa", "joyai_llm_flash", "kimi_k2"}
-BLOCK_FP8 |= {"mimo_v2_flash", "minimax", "minimax_m2", "minimax_m3_vl", "ministral3", "mistral4"}
+BLOCK_FP8 |= {"deepseek_v41", "mimo_v2_flash", "minimax", "minimax_m2", "minimax_m3_vl", "ministral3", "mistral4"}
 PACKED = {"deepseek_v3", "joyai_llm_flash", "kimi_k2", "kimi_k25", "kimi_k3", "mistral4"}
 
 ROPES = "default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional", "mrope"
@@ -50,7 +50,7 @@ def _foreign_format(config: Config) -> str | None:
         case "awq":
             bits, version = stated.get("bits", 4), str(stated.get("version", "gemm")).lower()
             return None if (bits, version) == (4, "gemm") else f"{bits}-bit AWQ ({version})"
-        case "fp8" if families & BLOCK_FP8 or "deepseek_v41" in families:
+        case "fp8" if families & BLOCK_FP8:
             return None
         case "fp8" if stated.get("weight_block_size"):
             return "block FP8"
@@ -60,7 +60,7 @@ def _foreign_format(config: Config) -> str | None:
             return None if is_read else f"compressed-tensors ({form})"
         case "modelopt":
             algorithm = stated.get("quantization", stated).get("quant_algo")
-            return None if algorithm == "NVFP4" else f"ModelOpt ({algorithm})"
+            return None if algorithm == "NVFP4" and "muse_spark" in families else f"ModelOpt ({algorithm})"
     return FORMATS.get(method or "", method or "a method that its config does not name")
 
 

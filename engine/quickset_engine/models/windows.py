@@ -11,9 +11,11 @@ from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 from ..checkpoints.reading import Config
 from . import seam
 
+NEVER_SLIDE = ("qwen3_vl_moe_text",)  # it has the key, but its code in transformers ignores it
+
 
 def install_windows(model: seam.Module, settings: Config, context: int) -> None:
-    if "sliding_window" not in settings:
+    if "sliding_window" not in settings or settings["model_type"] in NEVER_SLIDE:
         return
     caches = make_prompt_cache(model)
     if any(type(cache) not in (KVCache, RotatingKVCache) for cache in caches):

@@ -88,13 +88,19 @@ def _llama4(model: Module, settings: Config) -> None:
             seam.rebind(attention, mx=ops)
 
 
-def _norm_by_groups(model: Module, _settings: Config) -> None:
+def _mamba2(model: Module, settings: Config) -> None:
+    _one_epsilon("layer_norm_epsilon", model, settings)
+    _norm_by_groups(model, settings)
+
+
+def _norm_by_groups(model: Module, settings: Config) -> None:
     """Mamba-2's gated norm goes by groups, as mlx-lm has it only in Nemotron-H."""
+    epsilon = settings.get("rms_norm_eps") or settings["layer_norm_epsilon"]
     for mixer in model.modules():
-        if (groups := getattr(mixer, "n_groups", 1)) > 1 and "conv1d" in mixer:
-            whole, width = mixer.norm, mixer.intermediate_size
-            mixer.norm = nemotron_h.MambaRMSNormGated(width, whole.eps, width // groups)
-            mixer.norm.weight = whole.weight
+        if (groups := getattr(mixer, "n_groups", 1)) > 1 and {"conv1d", "norm"} <= mixer.keys():
+            weight = mixer.norm.weight
+            mixer.norm = nemotron_h.MambaRMSNormGated(len(weight), epsilon, len(weight) // groups)
+            mixer.norm.weight = weight
 
 
 def _minicpm3(model: Module, settings: Config) -> None:
@@ -104,9 +110,10 @@ def _minicpm3(model: Module, settings: Config) -> None:
         seam.wrap(model, "__call__", lambda run, *args, **kw: run(*args, **kw) * scale)
 
 
-def _mamba(model: Module, settings: Config) -> None:
-    for norm in (module for module in model.modules() if isinstance(module, nn.RMSNorm)):
-        norm.eps = settings["layer_norm_epsilon"]
+def _one_epsilon(key: str, model: Module, settings: Config) -> None:
+    """mlx-lm leaves some of the family's norms at its own default."""
+    for norm in (module for module in model.modules() if type(module).__name__ == "RMSNorm"):
+        norm.eps = settings[key]
 
 
 def _qwen2_moe(model: Module, settings: Config) -> None:
@@ -120,7 +127,8 @@ def _qwen2_moe(model: Module, settings: Config) -> None:
 
 CORRECTIONS: dict[str, Callable[[Module, Config], None]] = {
     "ernie4_5_moe": _ernie,
-    "falcon_mamba": _mamba,
+    "falcon_h1": _norm_by_groups,
+    "falcon_mamba": partial(_one_epsilon, "layer_norm_epsilon"),
     "gemma3_text": _gemma3,
     "glm": _glm,
     "glm4_moe_lite": _glm4_moe_lite,
@@ -128,10 +136,11 @@ CORRECTIONS: dict[str, Callable[[Module, Config], None]] = {
     "granitemoehybrid": _norm_by_groups,
     "jamba": _jamba,
     "llama4_text": _llama4,
-    "mamba": _mamba,
-    "mamba2": _norm_by_groups,
+    "mamba": partial(_one_epsilon, "layer_norm_epsilon"),
+    "mamba2": _mamba2,
     "minicpm3": _minicpm3,
     "olmo": partial(_clip_qkv, ("q_proj", "k_proj", "v_proj")),
     "olmoe": partial(_clip_qkv, ("q_norm", "k_norm", "v_proj")),
     "qwen2_moe": _qwen2_moe,
+    "recurrent_gemma": partial(_one_epsilon, "rms_norm_eps"),
 }

@@ -29,6 +29,11 @@ def _is_dense_first(kinds: list[str], _text: Config) -> bool:
     return kinds == sorted(kinds)
 
 
+def _gates_first(norms_first: bool, text: Config) -> bool:
+    """A norm that goes by groups is known only after its gate."""
+    return not (norms_first and text["mamba_rms_norm"] and text["mamba_n_groups"] > 1)
+
+
 def _repeats(marks: list[bool], length: int) -> bool:
     """Return whether just the last layer in each run of that length is marked."""
     return marks == [(index + 1) % length == 0 for index in range(len(marks))]
@@ -51,13 +56,13 @@ LIMITS: dict[str, dict[str, Test]] = {
     "deepseek_v32": DENSE_FIRST,
     "ernie4_5_moe": {"use_bias": _only(False)},
     "exaone": EVEN_HEADS,
-    "falcon_h1": {"attention_in_multiplier": _only(1)},
+    "falcon_h1": {"attention_in_multiplier": _only(1), "mamba_norm_before_gate": _gates_first},
     "gemma2": {"attn_logit_softcapping": _is_set, "final_logit_softcapping": _is_set},
     "glm4_moe_lite": DENSE_FIRST,
     "glm_moe_dsa": DENSE_FIRST | {"indexer_types": lambda kinds, _: set(kinds) == {"full"}},
     "gpt2": {"scale_attn_weights": _only(True), "scale_attn_by_inverse_layer_idx": _only(False)},
-    "gpt_bigcode": {"scale_attn_weights": _only(True)},
-    "gpt_neox": {"intermediate_size": lambda inner, text: inner == 4 * text["hidden_size"]},
+    "gpt_bigcode": {"scale_attn_weights": _only(True), "multi_query": _only(True)},
+    "gpt_neox": {"tie_word_embeddings": _only(False), "intermediate_size": lambda inner, text: inner == 4 * text["hidden_size"]},
     "internlm3": EVEN_HEADS,
     "laguna": {"gating": _is_set},
     "llama4_text": {

@@ -39,6 +39,11 @@ NAMES = {
         "fc1": "c_fc",
         "fc2": "c_proj",
     },
+    "nemotron_h": {
+        r"^model\.": "backbone.",
+        r"experts\.up_proj$": "switch_mlp.fc1.weight",
+        r"experts\.down_proj$": "switch_mlp.fc2.weight",
+    },
     "olmo_hybrid": {
         "attention_layer_norm": "input_layernorm",
         "feedforward_layer_norm": "post_attention_layernorm",
