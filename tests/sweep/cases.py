@@ -1,4 +1,4 @@
-"""The families that both libraries know, cut down to a tiny size, and the settings to try on each."""
+"""The families that both libraries know, at a tiny size, and the settings to try on each."""
 
 import copy
 import inspect

@@ -63,10 +63,13 @@ def table(verdicts):
     lines.append("|---|---|---|---|---|")
     for family, own in verdicts.items():
         served = [verdict for verdict in own.values() if not verdict.refusal]
-        refused = ", ".join(setting for setting, verdict in own.items() if verdict.refusal)
+        refused = [setting for setting, verdict in own.items() if verdict.refusal]
+        refused = ", ".join(setting for setting in refused if setting != "another activation")
         decoding = "trees" if any(verdict.trees for verdict in served) else "plain"
         worst = max((verdict.error for verdict in served), default=0)
-        cells = (decoding, len(served), f"{worst:.0e}", refused) if served else ("", 0, "", "all")
+        cells = (
+            (decoding, len(served), f"{worst:.0e}", refused) if served else ("none", 0, "", "all")
+        )
         lines.append(f"| `{family}` | {' | '.join(map(str, cells))} |")
     return "\n".join(lines) + "\n\n"
 

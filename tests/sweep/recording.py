@@ -38,7 +38,9 @@ class Recording:
 
 
 def write(path, recordings):
-    Path(path).write_bytes(gzip.compress(json.dumps(list(map(asdict, recordings))).encode(), mtime=0))
+    Path(path).write_bytes(
+        gzip.compress(json.dumps(list(map(asdict, recordings))).encode(), mtime=0)
+    )
 
 
 def read(path):

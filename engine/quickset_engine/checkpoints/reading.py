@@ -12,7 +12,14 @@ from transformers import CONFIG_MAPPING
 Config = dict[str, Any]
 
 # The sweep cannot compare these, so mlx-lm reads their configs as their makers published them.
-UNJUDGED = {"bailing_hybrid", "kimi_linear", "mimo_v2_flash", "minimax", "muse_spark_text", "step3p5"}
+UNJUDGED = {
+    "bailing_hybrid",
+    "kimi_linear",
+    "mimo_v2_flash",
+    "minimax",
+    "muse_spark_text",
+    "step3p5",
+}
 REJECTIONS = StrictDataclassError, AttributeError, LookupError, TypeError, ValueError
 
 
@@ -30,7 +37,7 @@ def _read(as_json: str) -> Config:
     config = json.loads(as_json)
     stated = config.get("text_config") or config
     with suppress(*REJECTIONS):
-        if kind := _text_class(config.get("model_type"), stated):
+        if kind := _text_class(config.get("model_type", ""), stated):
             parsed = kind(**{key: value for key, value in stated.items() if key != "model_type"})
             declared = kind().to_dict().keys()
             settings = {key: value for key, value in parsed.to_dict().items() if key in declared}
@@ -39,8 +46,8 @@ def _read(as_json: str) -> Config:
     return {}
 
 
-def _text_class(family: str | None, text: Config) -> Any:
-    known = [name for name in (text.get("model_type"), family) if name in CONFIG_MAPPING]
+def _text_class(family: str, text: Config) -> Any:
+    known = [name for name in (text.get("model_type", ""), family) if name in CONFIG_MAPPING]
     if not known or known[0] in UNJUDGED:
         return None
     if known[0] == "mistral" and text.get("layer_types"):

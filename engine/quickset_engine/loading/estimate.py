@@ -11,8 +11,8 @@ from ..models import Model, seam
 from ..models.attention import attend
 from ..models.build import blank_module, lazy_module
 from ..models.load import MISFITS
-from ..models.stock_model import StockModel
 from ..models.long_rope import tree_model
+from ..models.stock_model import StockModel
 
 
 @dataclass(frozen=True)

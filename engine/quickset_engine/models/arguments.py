@@ -1,15 +1,16 @@
 """Restates a config in the keys that mlx-lm reads, with the values that transformers would use."""
 
+import copy
+
 from ..checkpoints import metadata
 from ..checkpoints.reading import Config, text_settings
 from .families.keys import FULL, KEYS
 
 TIED = "tie_word_embeddings"
-# The `model_type` under which mlx-lm has each. It has most text models only in a multimodal one.
-SYNONYMS = {"ministral": "mistral"}
+# The `model_type` under which mlx-lm has each. Some text models it has only in a multimodal one.
+SYNONYMS = {"gemma4_unified_text": "gemma4_text", "ministral": "mistral"}
 WRAPPED = {
     "gemma3n_text": "gemma3n",
-    "gemma4_unified_text": "gemma4_text",
     "llama4_text": "llama4",
     "qwen3_5_text": "qwen3_5",
     "qwen3_5_moe_text": "qwen3_5_moe",
@@ -18,11 +19,12 @@ WRAPPED = {
 
 def arguments(config: Config, has_own_head: bool | None = None) -> Config:
     """Return the config for mlx-lm. `has_own_head` is None while the weights are not here."""
+    config = copy.deepcopy(config)  # mlx-lm edits what it is given
     settings, stated = text_settings(config), config.get("text_config") or config
     text = _completed(stated, settings) if settings else stated | _older_rope_keys(stated)
     is_tied = False if has_own_head else _is_tied(config, settings, has_own_head is not None)
-    text |= (tied := {} if is_tied is None else {TIED: is_tied})
-    family = family_of(config)
+    tied = {} if is_tied is None else {TIED: is_tied}
+    text, family = text | tied, family_of(config)
     if config.get("text_config"):
         vocab = {"vocab_size": text["vocab_size"]} if "vocab_size" in text else {}
         return config | tied | vocab | {"text_config": text}
@@ -32,14 +34,14 @@ def arguments(config: Config, has_own_head: bool | None = None) -> Config:
 
 
 def family_of(config: Config) -> str:
-    """Return the `model_type`. mlx-lm has a `llama4_text` of its own, for models without experts."""
+    """Return the `model_type`. Llama 4 without experts is another family in mlx-lm."""
     family: str = config["model_type"]
     is_dense = family == "llama4_text" and not text_settings(config).get("moe_layers")
     return "llama4_dense" if is_dense else family
 
 
 def _completed(stated: Config, settings: Config) -> Config:
-    """Fill in what a config leaves to transformers. It keeps its own words, which mlx-lm may need."""
+    """Fill in what a config leaves to transformers. What it states stays, since mlx-lm needs it."""
     text = stated | settings | {key: value for key, value in stated.items() if value is not None}
     if heads := metadata.size(text, "heads"):
         text["head_dim"] = text.get("head_dim") or metadata.size(text, "width") // heads

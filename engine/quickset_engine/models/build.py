@@ -1,24 +1,24 @@
 """Builds mlx-lm's module for a checkpoint. MLX is lazy, so no weight is read yet."""
 
+import inspect
 from collections.abc import Callable
-from functools import partial
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
-import inspect
 from mlx_lm import utils
 from mlx_lm.models.base import BaseModelArgs
 
 from ..checkpoints import Checkpoint
 from ..checkpoints.checkpoint import plain_path
-from . import seam
 from ..checkpoints.reading import Config, text_settings
 from ..checkpoints.tensors import has_own_head
+from ..errors import LoadError
+from . import seam
 from .arguments import arguments, family_of
 from .families import smolvlm
 from .families.corrections import CORRECTIONS
-from ..errors import LoadError
 from .refusals import require_support
 from .rope import install_ropes
 from .weights import fit_weights
@@ -110,7 +110,7 @@ def _fitting(checkpoint: Checkpoint, config: Config) -> tuple[Callable[..., seam
 
 def _correct(module: seam.Module, checkpoint: Checkpoint) -> None:
     """Make it compute what transformers does."""
-    vars(module).pop("sanitize", None)  # it refers to the module, which would delay its release
+    module.__dict__.pop("sanitize", None)  # it refers to the module, which would delay its release
     settings = text_settings(checkpoint.config)
     if correction := CORRECTIONS.get(settings.get("model_type", "")):
         correction(module, settings)

@@ -2,8 +2,8 @@
 
 import json
 import re
-from textwrap import shorten
 from collections.abc import Iterator
+from textwrap import shorten
 from typing import Any
 
 from ..checkpoints import Checkpoint, metadata
@@ -16,7 +16,15 @@ INSTEAD = "Use the unquantised model with --quantize, or its conversion from mlx
 FORMATS = {"gptq": "GPTQ", "awq": "AWQ", "fp8": "FP8", "fbgemm_fp8": "FP8"}
 # The families whose own code in mlx-lm unpacks each format.
 BLOCK_FP8 = {"deepseek_v3", "deepseek_v32", "glm_moe_dsa", "joyai_llm_flash", "kimi_k2"}
-BLOCK_FP8 |= {"deepseek_v41", "mimo_v2_flash", "minimax", "minimax_m2", "minimax_m3_vl", "ministral3", "mistral4"}
+BLOCK_FP8 |= {
+    "deepseek_v41",
+    "mimo_v2_flash",
+    "minimax",
+    "minimax_m2",
+    "minimax_m3_vl",
+    "ministral3",
+    "mistral4",
+}
 PACKED = {"deepseek_v3", "joyai_llm_flash", "kimi_k2", "kimi_k25", "kimi_k3", "mistral4"}
 
 ROPES = "default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional", "mrope"
@@ -27,10 +35,11 @@ def require_support(checkpoint: Checkpoint) -> None:
     config, name = checkpoint.config, checkpoint.name
     if form := _foreign_format(checkpoint.text_config | config):
         raise LoadError(f"cannot serve {name}: its weights are quantised with {form}. {INSTEAD}")
-    for key, value in _unhonoured(text_settings(config), checkpoint.text_config):
+    if setting := next(_unhonoured(text_settings(config), checkpoint.text_config), None):
+        key, value = setting[0], shorten(json.dumps(setting[1]), 60)
         raise LoadError(
-            f"cannot serve {name}: Quickset cannot honour {key} = {shorten(json.dumps(value), 60)} in this family, and would"
-            " answer wrongly. Run it with transformers, or choose from `quickset models`"
+            f"cannot serve {name}: Quickset cannot honour {key} = {value} in this family."
+            " Run it with transformers, or choose from `quickset models`"
         )
 
 
@@ -60,7 +69,11 @@ def _foreign_format(config: Config) -> str | None:
             return None if is_read else f"compressed-tensors ({form})"
         case "modelopt":
             algorithm = stated.get("quantization", stated).get("quant_algo")
-            return None if algorithm == "NVFP4" and "muse_spark" in families else f"ModelOpt ({algorithm})"
+            return (
+                None
+                if algorithm == "NVFP4" and "muse_spark" in families
+                else f"ModelOpt ({algorithm})"
+            )
     return FORMATS.get(method or "", method or "a method that its config does not name")
 
 

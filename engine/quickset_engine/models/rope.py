@@ -1,4 +1,4 @@
-"""Gives each layer the RoPE that transformers would, whatever mlx-lm's family makes of the config."""
+"""Gives each layer the RoPE that transformers would, whatever mlx-lm makes of the config."""
 
 import itertools
 import math
@@ -108,5 +108,5 @@ def _smooth_yarn(dims: int, stated: Config) -> mx.array:
     )
     first, last, pairs = max(first, 0), min(last, dims - 1), mx.arange(dims // 2, dtype=mx.float32)
     stretched = mx.clip((pairs - first) / (last - first or 0.001), 0, 1)
-    periods: mx.array = base ** (2 * pairs / dims)
-    return periods / (1 - stretched + stretched / stated["factor"])
+    periods: mx.array = base ** (2 * pairs / dims) / (1 - stretched + stretched / stated["factor"])
+    return periods

@@ -68,8 +68,8 @@ def _gather_experts(path: str, count: int, weights: Weights) -> None:
         weights |= {f"{block}.{k}": weights.pop(f"{mlp}.{k}") for k in _parts(weights, mlp)}
     experts = f"{block}.experts"
     if f"{experts}.gate_up_proj" in weights:
-        tensors = mx.split(weights.pop(f"{experts}.gate_up_proj"), 2, axis=1)
-        tensors = [*map(mx.contiguous, tensors), weights.pop(f"{experts}.down_proj")]
+        halves = mx.split(weights.pop(f"{experts}.gate_up_proj"), 2, axis=1)
+        tensors = [*map(mx.contiguous, halves), weights.pop(f"{experts}.down_proj")]
     elif f"{experts}.0.gate_proj.weight" in weights:
         names = ([f"{experts}.{i}.{part}.weight" for i in range(count)] for part in PROJECTIONS)
         tensors = [mx.stack([weights.pop(name) for name in own]) for own in names]
@@ -98,7 +98,7 @@ def _split_head(model: Module, weights: Weights, head: Weights) -> None:
 
 
 def _fit_biases(model: Module, weights: Weights, text: Config) -> None:
-    """Many families in mlx-lm ignore the config's switches for biases. The tensors show their effect."""
+    """Let the tensors say which layers have a bias, since mlx-lm often ignores the config."""
     switches = {
         value for key, value in text.items() if key.endswith("bias") and isinstance(value, bool)
     }

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..request import ms_since
 from ..models.long_rope import LongRopeCache
+from ..request import ms_since
 from ..seq import Seq, guarding
 from ..tree import Tree
 from .budget import Budget, BudgetFile

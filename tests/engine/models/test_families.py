@@ -122,7 +122,7 @@ OTHERS = {
     "cohere2": ({"sliding_window": 5, "sliding_window_pattern": 2}, True),
     "gpt2": (GPT2, False),
     "mamba": (MAMBA | {"time_step_rank": 4}, False),
-    "llama": ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, False),
+    "llama": ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, True),
 }
 
 

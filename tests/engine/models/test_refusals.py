@@ -20,7 +20,7 @@ def config_alone(folder, family, **changes):
 
 def refusal(folder, traits):
     """The folder has no weights, so any later stage would complain about that instead."""
-    with pytest.raises(LoadError, match="^cannot serve") as caught:
+    with pytest.raises(LoadError, match=r"^cannot serve") as caught:
         download(folder, Options(), traits)
     assert "\n" not in str(caught.value)
     return str(caught.value)

@@ -13,14 +13,21 @@ import tiny
 from helpers import SMALL, floats, random_tree
 from quickset_engine.checkpoints import Checkpoint
 from quickset_engine.models import Segment, load_model
+from quickset_engine.models.build import lazy_module
 from quickset_engine.tree import Tree
+
+# mlx-lm misreads these tiny configs: it has defaults of its own for RoPE and the soft cap, one
+# group in Mamba-2's norm, and other layers with a window. test_transformers.py judges the reading.
+MISREAD = "qwen3_5", "qwen3_5_moe", "gpt_oss", "gemma4", "gemma4_text", "mamba2", "ministral3"
 
 
 class Stock:
-    """mlx-lm as it comes, one token at a time."""
+    """mlx-lm's own ops and caches, one token at a time."""
 
     def __init__(self, folder):
-        self.model = load_stock(Path(folder))[0]
+        checkpoint = Checkpoint(str(folder))
+        is_misread = checkpoint.config["model_type"] in MISREAD
+        self.model = lazy_module(checkpoint) if is_misread else load_stock(Path(folder))[0]
         self.cache = make_prompt_cache(self.model)
 
     def logits(self, tree):

@@ -1,4 +1,4 @@
-"""The config keys that mlx-lm asks of a family, and that transformers saves otherwise or not at all.
+"""The config keys that mlx-lm asks of a family, where transformers saves them otherwise.
 
 Each function takes the text model's config, with transformers' defaults in it.
 """
@@ -47,7 +47,7 @@ def _granite_hybrid(text: Config) -> Config:
 
 
 def _llama_layers(text: Config) -> Config:
-    """mlx-lm's Llama needs a layer with full attention. `install_windows` brings the windows back."""
+    """mlx-lm's Llama needs a layer with full attention. `install_windows` adds the windows."""
     return {} if FULL in text["layer_types"] else {"layer_types": None}
 
 

@@ -62,7 +62,10 @@ LIMITS: dict[str, dict[str, Test]] = {
     "glm_moe_dsa": DENSE_FIRST | {"indexer_types": lambda kinds, _: set(kinds) == {"full"}},
     "gpt2": {"scale_attn_weights": _only(True), "scale_attn_by_inverse_layer_idx": _only(False)},
     "gpt_bigcode": {"scale_attn_weights": _only(True), "multi_query": _only(True)},
-    "gpt_neox": {"tie_word_embeddings": _only(False), "intermediate_size": lambda inner, text: inner == 4 * text["hidden_size"]},
+    "gpt_neox": {
+        "tie_word_embeddings": _only(False),
+        "intermediate_size": lambda inner, text: inner == 4 * text["hidden_size"],
+    },
     "internlm3": EVEN_HEADS,
     "laguna": {"gating": _is_set},
     "llama4_text": {

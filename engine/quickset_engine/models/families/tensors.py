@@ -1,4 +1,4 @@
-"""The tensors that transformers saves under other names, or in other shapes, than mlx-lm expects."""
+"""The tensors that transformers saves with other names or shapes than mlx-lm expects."""
 
 import re
 
