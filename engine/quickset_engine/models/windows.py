@@ -25,9 +25,8 @@ def install_windows(model: seam.Module, settings: Config, context: int) -> None:
     kinds = settings.get("layer_types") or ["sliding_attention"] * len(caches)
     windows = [settings["sliding_window"] if k == "sliding_attention" else None for k in kinds]
     present = [getattr(cache, "max_size", None) for cache in caches]
-    if [min(w or context, context) for w in windows] == [
-        min(w or context, context) for w in present
-    ]:
+    pairs = zip(windows, present, strict=True)
+    if all(min(ours or context, context) == min(its or context, context) for ours, its in pairs):
         return
     seam.override(
         model, make_cache=lambda _: [RotatingKVCache(w) if w else KVCache() for w in windows]

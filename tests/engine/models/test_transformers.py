@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import tiny
+from helpers import run
 from quickset_engine import Engine, Options, Request
 from quickset_engine.checkpoints import Checkpoint
 from quickset_engine.loading.loaded import LoadedModel
@@ -43,6 +44,17 @@ def test_a_head_that_copies_the_embedding_is_not_loaded(tmp_path, is_copy):
     weights["lm_head.weight"][-1, -1] += 0 if is_copy else 1
     save_file(weights, file)
     assert ("lm_head" in lazy_module(Checkpoint(str(tmp_path)))) != is_copy
+
+
+def test_a_model_with_long_rope_drafts_across_the_switch(tmp_path, best_backend, home):
+    recording = RECORDINGS["phi3: LongRoPE across its original length"]
+    recording.write_checkpoint(tmp_path)
+    tiny.write_tokenizer(tmp_path)
+    options = Options(drafter=str(tmp_path), rows=6, home=home)
+    engine = Engine(LoadedModel.load(str(tmp_path), options, best_backend))
+    tokens, _, last = run(engine, PROMPT, max_tokens=len(recording.reply), ignore_eos=True)
+    assert tokens == recording.reply
+    assert last.timings.tokens_per_round > 1
 
 
 def test_a_context_that_the_config_leaves_out_is_that_of_transformers(tmp_path):

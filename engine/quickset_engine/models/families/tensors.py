@@ -3,6 +3,7 @@
 import re
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from ..seam import Module
 
@@ -81,6 +82,18 @@ def _gemma3n(model: Module, weights: Weights) -> Weights:
     return weights
 
 
+def _gemma4(model: Module, weights: Weights) -> Weights:
+    """The libraries' defaults for `use_double_wide_mlp` differ, so the tensors decide."""
+    width = model.args.hidden_size
+    for index, layer in enumerate(model.layers):
+        if (up := weights.get(f"model.layers.{index}.mlp.up_proj.weight")) is not None:
+            layer.mlp.gate_proj, layer.mlp.up_proj = (
+                nn.Linear(width, len(up), False) for _ in range(2)
+            )
+            layer.mlp.down_proj = nn.Linear(len(up), width, False)
+    return weights
+
+
 def _gpt_oss(_model: Module, weights: Weights) -> Weights:
     """Unquantised experts are stored as [experts, inputs, outputs]."""
     for name in _fused_experts(weights):
@@ -118,6 +131,7 @@ LAYOUTS = {
     "ernie4_5_moe": _ernie,
     "gemma3n": _gemma3n,
     "gemma3n_text": _gemma3n,
+    "gemma4_text": _gemma4,
     "gpt_oss": _gpt_oss,
     "qwen3_next": _qwen3_next,
     "qwen3_vl_moe": _qwen3_vl_moe,
