@@ -33,6 +33,8 @@ ACTIVATION = re.compile(r"(^|_)hidden_act|^activation_function$")
 
 def require_support(checkpoint: Checkpoint) -> None:
     config, name = checkpoint.config, checkpoint.name
+    if "model_type" not in config:
+        raise LoadError(f"cannot serve {name}: its config.json names no model_type")
     if form := _foreign_format(checkpoint.text_config | config):
         raise LoadError(f"cannot serve {name}: its weights are quantised with {form}. {INSTEAD}")
     if setting := next(_unhonoured(text_settings(config), checkpoint.text_config), None):
