@@ -42,21 +42,21 @@ class PartedReply(ABC):
         return await whole_reply(self.generation, self._collect(), http)
 
     async def _collect(self) -> Json:
-        async for _ in self._events():
+        async for _ in self._events(is_streamed=False):
             pass
         return self.whole()
 
     async def _frames(self) -> AsyncIterator[Json]:
         try:
-            async for payload in self._events():
+            async for payload in self._events(is_streamed=True):
                 yield _frame(payload)
         except ApiError as error:
             yield _frame(self.failure(error))
 
-    async def _events(self) -> AsyncIterator[Json]:
+    async def _events(self, is_streamed: bool) -> AsyncIterator[Json]:
         for payload in self.opening():
             yield payload
-        async for _, happened in self.generation.events():
+        async for _, happened in self.generation.events(is_streamed):
             for payload in self._follow(happened):
                 yield payload
 

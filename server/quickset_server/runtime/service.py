@@ -44,14 +44,17 @@ class Service:
     async def chat(self, chat: Chat, settings: Settings) -> Generation:
         if chat.prediction and settings.choices > 1:
             raise RequestError("a prediction cannot go with n above 1", "prediction")
-        chat, images = await off_loop(self._images.take, chat)
+        chat, images = await off_loop(self._images.take, chat, settings.privacy.scope)
         dialect = await off_loop(dialect_for, self._profile, chat)
         request = await off_loop(self._chat_request, dialect, images, settings)
         eos = {*self._tokenizer.eos_token_ids, *settings.stop_tokens}
-        choices = [
-            (replace(request, choice=choice), ChatTranscript(dialect, settings, eos))
-            for choice in range(settings.choices)
-        ]
+
+        def transcript() -> Transcript:
+            if settings.max_tokens == 0:
+                return PlainTranscript(echo=False, reads_only=True)
+            return ChatTranscript(dialect, settings, eos)
+
+        choices = [(replace(request, choice=i), transcript()) for i in range(settings.choices)]
         return self._start(settings, choices)
 
     async def prompt(self, chat: Chat) -> list[int]:
