@@ -22,6 +22,7 @@ struct Matrix {
 
 void bind_matrices(nanobind::module_& m);
 void bind_layers(nanobind::module_& m);
+void bind_tapes(nanobind::module_& m);
 
 inline void require(bool holds, const char* otherwise) {
   if (!holds) throw std::invalid_argument(otherwise);

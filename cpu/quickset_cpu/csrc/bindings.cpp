@@ -223,6 +223,7 @@ NB_MODULE(quickset_native, m) {
   m.def("start_threads", start_threads);
   bind_matrices(m);
   bind_layers(m);
+  bind_tapes(m);
   m.def("attention", attention_op, "queries"_a, "keys"_a, "values"_a, "parents"_a, "past"_a,
         "scale"_a, "window"_a, "sinks"_a.none(), "softcap"_a = 0.0f, "reach"_a = nanobind::none());
   m.def("pack_slots", pack_slots_op);

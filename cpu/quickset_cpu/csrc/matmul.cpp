@@ -40,26 +40,30 @@ void matmul(Buffer x, int rows, std::span<const Projection> projections) {
 
 // The rows that chose the same expert go through it together, so that it is read once.
 void matmul_experts(Buffer x, int rows, const int32_t* experts, Packed w, Buffer out) {
-  static thread_local std::vector<char> inputs, outputs;
   const size_t x_row = size_t(w.inputs) * size_of(x.dtype);
   const size_t out_row = size_t(w.outputs) * size_of(out.dtype);
-  const Buffer gathered{scratch(inputs, rows * x_row), x.dtype};
-  const Buffer results{scratch(outputs, rows * out_row), out.dtype};
-  std::vector<int> order(rows);
+  std::vector<int> order(rows), starts;
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](int row) { return experts[row]; });
+  for (int i = 0; i <= rows; ++i)
+    if (i == 0 || i == rows || experts[order[i]] != experts[order[i - 1]]) starts.push_back(i);
 
-  for (int first = 0, count; first < rows; first += count) {
-    const int expert = experts[order[first]];
-    for (count = 0; first + count < rows && experts[order[first + count]] == expert; ++count)
-      std::memcpy(gathered.as<char>() + count * x_row, x.as<char>() + order[first + count] * x_row,
-                  x_row);
-    const Projection projection{w, {}, results, std::clamp(expert, 0, w.experts - 1)};
-    matmul(gathered, count, {&projection, 1});
-    for (int i = 0; i < count; ++i)
-      std::memcpy(out.as<char>() + order[first + i] * out_row, results.as<char>() + i * out_row,
-                  out_row);
-  }
+  // With enough experts to go round, each is one thread's. Otherwise all threads share each.
+  const int groups = starts.size() - 1;
+  const size_t work = groups < 3 * thread_count() ? 0 : size_t(rows) * w.inputs * w.outputs;
+  parallel_for(groups, work, [&](int group) {
+    static thread_local std::vector<char> inputs, outputs;
+    const std::span own(order.begin() + starts[group], order.begin() + starts[group + 1]);
+    char* gathered = scratch(inputs, own.size() * x_row);
+    char* results = scratch(outputs, own.size() * out_row);
+    for (size_t i = 0; i < own.size(); ++i)
+      std::memcpy(gathered + i * x_row, x.as<char>() + own[i] * x_row, x_row);
+    const int expert = std::clamp(experts[own[0]], 0, w.experts - 1);
+    const Projection projection{w, {}, {results, out.dtype}, expert};
+    matmul({gathered, x.dtype}, own.size(), {&projection, 1});
+    for (size_t i = 0; i < own.size(); ++i)
+      std::memcpy(out.as<char>() + own[i] * out_row, results + i * out_row, out_row);
+  });
 }
 
 }  // namespace quickset

@@ -55,6 +55,8 @@ class Kernel : public mx::Primitive {
         updates_(updates) {}
 
   const char* name() const override { return name_; }
+  const Body& body() const { return body_; }
+  bool is_pure() const { return !updates_; }
 
   void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
     Buffers in, out;

@@ -1,0 +1,164 @@
+// A program's buffers, and how it runs.
+#include <map>
+
+#include "program.h"
+#include "threads.h"
+
+namespace quickset {
+namespace {
+
+constexpr size_t kLine = 64;
+
+Axes dense_strides(const Axes& shape) {
+  Axes strides(shape.size(), 1);
+  for (int axis = int(shape.size()) - 2; axis >= 0; --axis)
+    strides[axis] = strides[axis + 1] * shape[axis + 1];
+  return strides;
+}
+
+View dense_view(int buffer, const mx::Shape& shape, mx::Dtype dtype) {
+  const Axes axes(shape.begin(), shape.end());
+  return {buffer, 0, axes, dense_strides(axes), dtype};
+}
+
+bool is_dense(const View& v) {
+  const Axes strides = dense_strides(v.shape);
+  for (size_t axis = 0; axis < strides.size(); ++axis)
+    if (v.shape[axis] != 1 && v.strides[axis] != strides[axis]) return false;
+  return true;
+}
+
+}  // namespace
+
+bool Program::add(const array& node) {
+  const auto views = node.size() ? lower(node) : std::nullopt;
+  if (!views) return false;
+  for (size_t i = 0; const array& output : node.outputs())
+    views_.emplace(output.id(), (*views)[i++]);
+  return true;
+}
+
+View Program::view_of(const array& a) {
+  if (!views_.contains(a.id())) {
+    views_.emplace(a.id(), dense_view(buffers_.size(), a.shape(), a.dtype()));
+    buffers_.push_back({Storage::input, inputs_.size()});
+    inputs_.push_back(a);
+  }
+  return views_.at(a.id());
+}
+
+View Program::new_view(const mx::Shape& shape, mx::Dtype dtype) {
+  size_t bytes = dtype.size();
+  for (int length : shape) bytes *= length;
+  buffers_.push_back({Storage::temporary, 0, bytes});
+  return dense_view(buffers_.size() - 1, shape, dtype);
+}
+
+View Program::dense(const array& a) {
+  const View view = view_of(a);
+  if (is_dense(view)) return view;
+  const View own = new_view(a.shape(), a.dtype());
+  copy(view, own);
+  return views_.at(a.id()) = own;
+}
+
+// Axes of length 1 come and go freely. Any other change needs a dense array.
+View Program::reshaped(const array& a, const mx::Shape& shape) {
+  View from = view_of(a), to = dense_view(from.buffer, shape, from.dtype);
+  const auto longer = [](const Axes& shape) {
+    std::vector<std::pair<int64_t, int>> axes;
+    for (size_t axis = 0; axis < shape.size(); ++axis)
+      if (shape[axis] != 1) axes.emplace_back(shape[axis], axis);
+    return axes;
+  };
+  const auto old_axes = longer(from.shape), new_axes = longer(to.shape);
+  if (std::ranges::equal(old_axes, new_axes, [](auto x, auto y) { return x.first == y.first; })) {
+    for (size_t i = 0; i < new_axes.size(); ++i)
+      to.strides[new_axes[i].second] = from.strides[old_axes[i].second];
+  } else {
+    from = dense(a);
+  }
+  to.buffer = from.buffer, to.offset = from.offset;
+  return to;
+}
+
+View Program::call(Body body, std::vector<View> in, const array& out) {
+  const View view = new_view(out.shape(), out.dtype());
+  calls_.push_back({std::move(body), std::move(in), {view}});
+  return view;
+}
+
+void Program::copy(const View& from, const View& to) {
+  const Loop loop(from.shape, to.strides, from.strides, from.strides);
+  const int item = from.dtype.size();
+  const auto body = [=](auto& in, auto& out) { copy_items(loop, item, in[0].data, out[0].data); };
+  calls_.push_back({body, {from}, {to}});
+}
+
+std::vector<array> Program::finish(const std::vector<array>& results) {
+  for (const array& result : results) {
+    const View view = view_of(result);
+    Storage own{Storage::result, shapes_.size()};
+    Storage& stored = buffers_[view.buffer];
+    if (stored.kind == Storage::temporary && stored.bytes == result.nbytes() && is_dense(view)) {
+      stored = own;  // so that it is computed in its place
+    } else {
+      buffers_.push_back(own);
+      copy(view, dense_view(buffers_.size() - 1, result.shape(), result.dtype()));
+    }
+    shapes_.push_back(result.shape()), dtypes_.push_back(result.dtype());
+  }
+  place_temporaries();
+  views_ = {};
+  return std::exchange(inputs_, {});
+}
+
+// Each takes the first gap that is free from its first use to its last, and so stays in the cache.
+void Program::place_temporaries() {
+  std::vector<size_t> last_use(buffers_.size());
+  for (size_t i = 0; i < calls_.size(); ++i)
+    for (const auto* views : {&calls_[i].in, &calls_[i].out})
+      for (const View& view : *views) last_use[view.buffer] = i;
+  std::map<size_t, int> live;  // by place
+  std::vector<bool> is_placed(buffers_.size());
+  for (size_t i = 0; i < calls_.size(); ++i) {
+    std::erase_if(live, [&](auto entry) { return last_use[entry.second] < i; });
+    for (const View& view : calls_[i].out) {
+      Storage& own = buffers_[view.buffer];
+      if (own.kind != Storage::temporary || is_placed[view.buffer]) continue;
+      for (const auto& [place, other] : live)
+        if (own.place + own.bytes + kLine > place)
+          own.place = (place + buffers_[other].bytes) / kLine * kLine + kLine;
+        else
+          break;
+      live[own.place] = view.buffer, is_placed[view.buffer] = true;
+      scratch_bytes_ = std::max(scratch_bytes_, own.place + own.bytes);
+    }
+  }
+}
+
+void Program::run(const Buffers& in, const Buffers& out) const {
+  static thread_local std::vector<char> memory;
+  static thread_local Buffers from, to;
+  char* temporaries = scratch(memory, scratch_bytes_);
+  const auto find = [&](const View& view) -> Buffer {
+    const auto [kind, place, bytes] = buffers_[view.buffer];
+    char* data = kind == Storage::temporary ? temporaries + place
+                                            : (kind == Storage::input ? in : out)[place].as<char>();
+    return {data + view.offset * view.dtype.size(), dtype_of(view.dtype)};
+  };
+  for (const Call& call : calls_) {
+    from.clear(), to.clear();
+    std::ranges::transform(call.in, std::back_inserter(from), find);
+    std::ranges::transform(call.out, std::back_inserter(to), find);
+    call.body(from, to);
+  }
+}
+
+std::vector<array> Program::launch(const std::shared_ptr<const Program>& program,
+                                   const std::vector<array>& inputs) {
+  return launch_several("program", program->shapes_, program->dtypes_, inputs,
+                        [program](auto& in, auto& out) { program->run(in, out); });
+}
+
+}  // namespace quickset

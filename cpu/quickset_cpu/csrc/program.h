@@ -1,0 +1,67 @@
+// A stretch of MLX's graph as a list of kernel calls, which then runs as a single node.
+#pragma once
+
+#include <unordered_map>
+
+#include "bind.h"
+#include "glue.h"
+
+namespace quickset {
+
+// An array within one of a program's buffers. Transposing, slicing or broadcasting it runs nothing.
+struct View {
+  int buffer;
+  int64_t offset;
+  Axes shape, strides;
+  mx::Dtype dtype;
+};
+
+class Program {
+ public:
+  // Adds the calls for a node of the graph. Returns false, and adds none, for a kind that we lack.
+  bool add(const array& node);
+
+  // Ends the program, with these results. Returns the arrays that it takes from outside.
+  std::vector<array> finish(const std::vector<array>& results);
+
+  // Makes the node that runs a finished program on other arrays of the same shapes.
+  static std::vector<array> launch(const std::shared_ptr<const Program>& program,
+                                   const std::vector<array>& inputs);
+
+ private:
+  struct Call {
+    Body body;
+    std::vector<View> in, out;
+  };
+
+  struct Storage {
+    enum { input, result, temporary } kind;
+    size_t place;  // among the inputs or the results, or in bytes within the scratch memory
+    size_t bytes = 0;
+  };
+
+  std::optional<std::vector<View>> lower(const array& node);
+  std::optional<View> lower_view(const array& node);
+  std::optional<View> lower_floats(const array& node);
+  std::optional<View> lower_take(const array& node);
+
+  View view_of(const array& a);
+  View new_view(const mx::Shape& shape, mx::Dtype dtype);
+  View dense(const array& a);
+  View reshaped(const array& a, const mx::Shape& shape);
+  View call(Body body, std::vector<View> in, const array& out);
+  void copy(const View& from, const View& to);
+  void place_temporaries();
+  void run(const Buffers& in, const Buffers& out) const;
+
+  std::vector<Call> calls_;
+  std::vector<Storage> buffers_;
+  std::vector<mx::Shape> shapes_;  // of the results
+  std::vector<mx::Dtype> dtypes_;
+  size_t scratch_bytes_ = 0;
+  // These two are emptied when the program is finished.
+  std::unordered_map<std::uintptr_t, View> views_;
+  std::vector<array> inputs_;
+};
+
+}  // namespace quickset
