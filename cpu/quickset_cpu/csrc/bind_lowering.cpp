@@ -50,10 +50,17 @@ std::optional<std::vector<View>> Program::lower(const array& node) {
   std::vector<View> views;
   if (const auto* kernel = dynamic_cast<const Kernel*>(&node.primitive())) {
     if (!kernel->is_pure()) return std::nullopt;
+    if (kernel->weight) return std::vector{lower_matmul(node, *kernel->weight)};
     Call call{kernel->body()};
     for (const array& a : in) call.in.push_back(dense(a));
     for (const array& a : node.outputs()) call.out.push_back(new_view(a.shape(), a.dtype()));
     return calls_.emplace_back(std::move(call)).out;
+  }
+  if (const auto* attend = dynamic_cast<const Attend*>(&node.primitive())) {
+    require(!attention_, "record: a program attends only once");
+    attention_ = attend->shape, slot_type_ = node.dtype();
+    for (const array& a : in) views.push_back(dense(a));
+    return std::vector{call({}, views, node)};
   }
   if (is_kind(node, {"Split"})) {
     const int axis = state_of<mx::Split>(node).second;
@@ -68,6 +75,28 @@ std::optional<std::vector<View>> Program::lower(const array& node) {
   for (const auto lower : {&Program::lower_view, &Program::lower_floats, &Program::lower_take})
     if (const auto view = (this->*lower)(node)) return std::vector{*view};
   return std::nullopt;
+}
+
+// Products of the same rows become one call, which stages the rows once and shares all panels out.
+View Program::lower_matmul(const array& node, Packed weight) {
+  const std::vector<array>& in = node.inputs();
+  const View x = dense(in[0]), storage = view_of(in[1]), bias = dense(in.back());
+  const bool is_early = buffers_[bias.buffer].kind == Storage::input;
+  auto shared = std::ranges::find_if(calls_, [&](const Call& other) {
+    return is_early && !other.weights.empty() && other.in[0].buffer == x.buffer &&
+           other.in[0].offset == x.offset && other.in[0].shape == x.shape;
+  });
+  Call& call = shared != calls_.end() ? *shared : calls_.emplace_back(Call{{}, {x}});
+  call.weights.emplace_back(weight, in.size() > 2 ? call.in.size() + 1 : 0);
+  call.in.insert(call.in.end(), {storage, bias});
+  call.out.push_back(new_view(node.shape(), node.dtype()));
+  call.body = [rows = rows_of(in[0]), weights = call.weights](auto& in, auto& out) {
+    std::vector<Projection> projections;
+    for (const auto& [w, bias] : weights)
+      projections.push_back({w, bias ? in[bias] : Buffer{}, out[projections.size()]});
+    matmul(in[0], rows, projections);
+  };
+  return call.out.back();
 }
 
 // The nodes that only move items, of any type.

@@ -98,12 +98,14 @@ array matmul_op(const nanobind::capsule& capsule, const array& x, const Optional
   require(!bias || bias->size() == size_t(w.outputs), "the bias does not fit the weight");
   const mx::Dtype dtype = result_type(matrix, common_type(x, bias));
   const int rows = rows_of(x);
-  return launch("matmul", with_width(x.shape(), w.outputs), dtype,
-                with_optional({x, matrix.storage}, bias, dtype),
-                [=](const Buffers& in, const Buffers& out) {
-                  const Projection projection{w, optional_input(in, 2), out[0]};
-                  matmul(in[0], rows, {&projection, 1});
-                });
+  array product = launch("matmul", with_width(x.shape(), w.outputs), dtype,
+                         with_optional({x, matrix.storage}, bias, dtype),
+                         [=](const Buffers& in, const Buffers& out) {
+                           const Projection projection{w, optional_input(in, 2), out[0]};
+                           matmul(in[0], rows, {&projection, 1});
+                         });
+  static_cast<Kernel&>(product.primitive()).weight = w;
+  return product;
 }
 
 array matmul_experts_op(const nanobind::capsule& capsule, const array& x, const array& experts) {

@@ -28,6 +28,30 @@ bool is_dense(const View& v) {
   return true;
 }
 
+// The inputs are q, k, v and any sinks, with the segments' rows end to end in each head.
+void attend(const Buffers& in, Buffer out, std::span<const Segment> segments) {
+  size_t first = 0;
+  for (const auto& [a, keys, values] : segments) {
+    store_slots(a, in[1] + first, keys);
+    store_slots(a, in[2] + first, values);
+    attention(a, in[0] + first, keys, values, optional_input(in, 3), out + first);
+    first += a.rows * a.key_dim;
+  }
+}
+
+Segment segment_of(Attention a, mx::Dtype dtype, const Cached& cache) {
+  const auto& [parents, rows, keys, values, past] = cache;
+  a.rows = rows, a.nodes = parents.size(), a.capacity = keys.shape(2), a.past = past;
+  const bool is_packed = keys.dtype() == mx::int8;
+  const int slot = is_packed ? packed_width(a.key_dim) : a.key_dim;
+  require(keys.shape() == mx::Shape{1, a.kv_heads, a.capacity, slot} &&
+              values.shape() == keys.shape() && values.dtype() == keys.dtype() &&
+              (is_packed || keys.dtype() == dtype) && parents.dtype() == mx::int32 && past >= 0 &&
+              rows > 0 && rows <= a.nodes && past + a.nodes <= a.capacity,
+          "replay: the tree does not fit the cache");
+  return {a};
+}
+
 }  // namespace
 
 bool Program::add(const array& node) {
@@ -137,7 +161,7 @@ void Program::place_temporaries() {
   }
 }
 
-void Program::run(const Buffers& in, const Buffers& out) const {
+void Program::run(const Buffers& in, const Buffers& out, std::span<const Segment> segments) const {
   static thread_local std::vector<char> memory;
   static thread_local Buffers from, to;
   char* temporaries = scratch(memory, scratch_bytes_);
@@ -151,14 +175,32 @@ void Program::run(const Buffers& in, const Buffers& out) const {
     from.clear(), to.clear();
     std::ranges::transform(call.in, std::back_inserter(from), find);
     std::ranges::transform(call.out, std::back_inserter(to), find);
-    call.body(from, to);
+    call.body ? call.body(from, to) : attend(from, to[0], segments);
   }
 }
 
 std::vector<array> Program::launch(const std::shared_ptr<const Program>& program,
-                                   const std::vector<array>& inputs) {
-  return launch_several("program", program->shapes_, program->dtypes_, inputs,
-                        [program](auto& in, auto& out) { program->run(in, out); });
+                                   std::vector<array> inputs, const std::vector<Cached>& caches) {
+  std::vector<Segment> segments;
+  const size_t own = inputs.size(), results = program->shapes_.size();
+  if (const auto& shape = program->attention_) {
+    int rows = 0;
+    for (const Cached& cache : caches) {
+      rows += segments.emplace_back(segment_of(*shape, program->slot_type_, cache)).shape.rows;
+      inputs.push_back(std::get<0>(cache));
+    }
+    require(rows == shape->head_rows, "replay: the trees do not have the rows that were recorded");
+    for (const Cached& c : caches) inputs.insert(inputs.end(), {std::get<2>(c), std::get<3>(c)});
+  }
+  const size_t updates = 2 * segments.size();
+  const auto body = [=](const Buffers& in, const Buffers& out) mutable {
+    for (size_t i = 0; i < segments.size(); ++i) {
+      segments[i].shape.parents = in[own + i].as<int32_t>();
+      segments[i].keys = out[results + 2 * i], segments[i].values = out[results + 2 * i + 1];
+    }
+    program->run(in, out, segments);
+  };
+  return launch_several("program", program->shapes_, program->dtypes_, inputs, body, updates);
 }
 
 }  // namespace quickset

@@ -13,17 +13,24 @@ constexpr size_t kLargestFolded = 1 << 16;  // items
 
 using Fill = std::function<array(int hole, const std::vector<array>& inputs)>;
 
-// Stands for an input of a tape, or for the result of a hole.
-class Hole : public mx::UnaryPrimitive {
- public:
-  explicit Hole(int index) : UnaryPrimitive(mx::default_stream(mx::Device::cpu)), index(index) {}
-  const char* name() const override { return "Hole"; }
-  void eval_cpu(const std::vector<array>&, array&) override {
-    throw std::invalid_argument("a value was read while its graph was being recorded");
-  }
-  void eval_gpu(const std::vector<array>& in, array& out) override { eval_cpu(in, out); }
+using Form = std::pair<mx::Shape, mx::Dtype>;
 
-  const int index;
+// What changes from one replay to the next, beside the inputs.
+struct Replay {
+  const Fill& fill;
+  const std::vector<Cached>& caches;
+};
+
+// The kernels trust their arguments.
+const array& checked(const array& a, const Form& form) {
+  require(a.shape() == form.first && a.dtype() == form.second,
+          "replay: an array is not as it was recorded");
+  return a;
+}
+
+// Stands for an input of a tape, or for the result of a hole.
+struct Hole : StandIn {
+  int index;
 };
 
 bool is_lazy(const array& a) { return a.has_primitive() && a.status() == array::unscheduled; }
@@ -37,6 +44,7 @@ class Tape {
   Tape(const std::vector<array>& inputs, const array& output) {
     Recording graph;
     for (const array& input : inputs) graph.varying[input.id()] = true, slot_of(graph, input);
+    for (const array& input : inputs) forms_.emplace_back(input.shape(), input.dtype());
     visit(graph, output);
     std::vector<array> stretch;
     auto program = std::make_shared<Program>();
@@ -53,16 +61,21 @@ class Tape {
     output_ = slot_of(graph, output);
   }
 
-  array replay(const std::vector<array>& inputs, const Fill& fill) const {
+  // Returns the output, and then the keys and values of the caches, if a program has attended.
+  std::vector<array> replay(const std::vector<array>& inputs, const Replay& with) const {
     std::vector<Optional> values = constants_;
-    std::ranges::copy(inputs, values.begin());
+    require(inputs.size() == forms_.size(), "replay: the inputs are not those that were recorded");
+    for (size_t i = 0; i < inputs.size(); ++i) values[i] = checked(inputs[i], forms_[i]);
+    std::vector<array> results;
     for (const Stage& stage : stages_) {
       std::vector<array> in;
       for (int slot : stage.in) in.push_back(*values[slot]);
-      std::vector<array> out = stage.run(in, fill);
-      for (size_t i = 0; i < out.size(); ++i) values[stage.out[i]] = std::move(out[i]);
+      const std::vector<array> out = stage.run(std::move(in), with);
+      for (size_t i = 0; i < stage.out.size(); ++i) values[stage.out[i]] = out[i];
+      results.insert(results.end(), out.begin() + stage.out.size(), out.end());
     }
-    return *values[output_];
+    results.insert(results.begin(), *values[output_]);
+    return results;
   }
 
   std::vector<std::string> on_mlx;  // the kinds of node that we lack
@@ -76,7 +89,7 @@ class Tape {
   };
 
   struct Stage {
-    std::function<std::vector<array>(const std::vector<array>&, const Fill&)> run;
+    std::function<std::vector<array>(std::vector<array>, const Replay&)> run;
     std::vector<int> in, out;  // slots
   };
 
@@ -123,7 +136,9 @@ class Tape {
         if (graph.last_use.at(a.id()) >= end || a.id() == output.id()) results.push_back(a);
     if (results.empty()) return;
     const std::vector<array> inputs = program->finish(results);
-    const auto run = [program](auto& in, auto&) { return Program::launch(program, in); };
+    const auto run = [program](std::vector<array> in, const Replay& with) {
+      return Program::launch(program, std::move(in), with.caches);
+    };
     stages_.push_back({run, slots_of(graph, inputs), slots_of(graph, results)});
   }
 
@@ -133,15 +148,12 @@ class Tape {
     std::vector<mx::Dtype> dtypes;
     for (const array& a : node.outputs()) shapes.push_back(a.shape()), dtypes.push_back(a.dtype());
     if (const Hole* hole = hole_of(node)) {
-      stage.run = [=, index = hole->index](auto& in, const Fill& fill) {
-        const array filled = fill(index, in);
-        require(filled.shape() == shapes[0] && filled.dtype() == dtypes[0],
-                "replay: a hole's result is not as it was recorded");
-        return std::vector{filled};
+      stage.run = [form = Form{shapes[0], dtypes[0]}, index = hole->index](auto in, auto& with) {
+        return std::vector{checked(with.fill(index, in), form)};
       };
     } else {
       on_mlx.push_back(node.primitive().name());
-      stage.run = [=, primitive = node.primitive_ptr()](auto& in, auto&) {
+      stage.run = [=, primitive = node.primitive_ptr()](auto in, auto&) {
         return array::make_arrays(shapes, dtypes, primitive, in);
       };
     }
@@ -150,22 +162,49 @@ class Tape {
 
   std::vector<Stage> stages_;
   std::vector<Optional> constants_;  // by slot. The inputs have the first slots
+  std::vector<Form> forms_;          // of the inputs
   int output_;
 };
+
+array attend_op(const array& q, const array& k, const array& v, float scale, int window,
+                const Optional& sinks, float softcap) {
+  require(q.ndim() == 4 && k.ndim() == 4 && k.shape(1) && q.shape(1) % k.shape(1) == 0 &&
+              q.shape(0) == 1 && k.shape() == mx::Shape{1, k.shape(1), q.shape(2), q.shape(3)} &&
+              v.shape() == k.shape() && k.dtype() == floats(q).dtype() && v.dtype() == q.dtype() &&
+              (!sinks || sinks->size() == size_t(q.shape(1))),
+          "attend: expected arrays [1, heads, rows, dim] of one type, and one sink for each head");
+  const auto attend = std::make_shared<Attend>();
+  attend->shape = {.heads = q.shape(1),
+                   .kv_heads = k.shape(1),
+                   .key_dim = q.shape(3),
+                   .value_dim = q.shape(3),
+                   .head_rows = q.shape(2),
+                   .window = window,
+                   .scale = scale,
+                   .softcap = softcap};
+  return array(q.shape(), q.dtype(), attend, with_optional({q, k, v}, sinks, q.dtype()));
+}
 
 }  // namespace
 
 void bind_tapes(nanobind::module_& m) {
+  using namespace nanobind::literals;
   m.def("hole", [](int index, const std::vector<array>& inputs, const array& like) {
-    return array(like.shape(), like.dtype(), std::make_shared<Hole>(index), inputs);
+    const auto hole = std::make_shared<Hole>();
+    hole->index = index;
+    return array(like.shape(), like.dtype(), hole, inputs);
   });
+  m.def("attend", attend_op, "q"_a, "k"_a, "v"_a, "scale"_a, "window"_a, "sinks"_a.none(),
+        "softcap"_a);
   m.def("record", [](const std::vector<array>& inputs, const array& output) {
     Tape tape(inputs, output);
     std::vector<std::string> on_mlx = tape.on_mlx;
     return std::make_tuple(sealed(std::move(tape)), on_mlx);
   });
   m.def("replay", [](const nanobind::capsule& tape, const std::vector<array>& inputs,
-                     const Fill& fill) { return opened<Tape>(tape).replay(inputs, fill); });
+                     const Fill& fill, const std::vector<Cached>& caches) {
+    return opened<Tape>(tape).replay(inputs, {fill, caches});
+  });
 }
 
 }  // namespace quickset

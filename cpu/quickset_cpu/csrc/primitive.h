@@ -3,6 +3,7 @@
 
 #include <cstring>
 #include <functional>
+#include <optional>
 #include <stdexcept>
 #include <vector>
 
@@ -57,6 +58,8 @@ class Kernel : public mx::Primitive {
   const char* name() const override { return name_; }
   const Body& body() const { return body_; }
   bool is_pure() const { return !updates_; }
+
+  std::optional<Packed> weight;  // of a matmul, which a program may join with others
 
   void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
     Buffers in, out;

@@ -16,6 +16,25 @@ struct View {
   mx::Dtype dtype;
 };
 
+// A node that exists only to be recorded.
+class StandIn : public mx::UnaryPrimitive {
+ public:
+  StandIn() : UnaryPrimitive(mx::default_stream(mx::Device::cpu)) {}
+  const char* name() const override { return "StandIn"; }
+  void eval_cpu(const std::vector<array>&, array&) override {
+    throw std::invalid_argument("a value was read while its graph was being recorded");
+  }
+  void eval_gpu(const std::vector<array>& in, array& out) override { eval_cpu(in, out); }
+};
+
+// Stores keys and values in the caches of a replay, and attends. It takes q, k, v and any sinks.
+struct Attend : StandIn {
+  Attention shape;  // without what differs by sequence
+};
+
+// One sequence's share of a replay: its tree's parents, its rows, its keys, its values, its past.
+using Cached = std::tuple<array, int, array, array, int>;
+
 class Program {
  public:
   // Adds the calls for a node of the graph. Returns false, and adds none, for a kind that we lack.
@@ -24,14 +43,16 @@ class Program {
   // Ends the program, with these results. Returns the arrays that it takes from outside.
   std::vector<array> finish(const std::vector<array>& results);
 
-  // Makes the node that runs a finished program on other arrays of the same shapes.
+  // Makes the node that runs a finished program on other arrays of the same shapes. If it attends,
+  // each cache's keys and values follow its results, with the new rows in them.
   static std::vector<array> launch(const std::shared_ptr<const Program>& program,
-                                   const std::vector<array>& inputs);
+                                   std::vector<array> inputs, const std::vector<Cached>& caches);
 
  private:
   struct Call {
-    Body body;
+    Body body;  // none for attention
     std::vector<View> in, out;
+    std::vector<std::pair<Packed, int>> weights = {};  // of a matmul, with the input of any bias
   };
 
   struct Storage {
@@ -45,6 +66,8 @@ class Program {
   std::optional<View> lower_floats(const array& node);
   std::optional<View> lower_take(const array& node);
 
+  View lower_matmul(const array& node, Packed weight);
+
   View view_of(const array& a);
   View new_view(const mx::Shape& shape, mx::Dtype dtype);
   View dense(const array& a);
@@ -52,13 +75,15 @@ class Program {
   View call(Body body, std::vector<View> in, const array& out);
   void copy(const View& from, const View& to);
   void place_temporaries();
-  void run(const Buffers& in, const Buffers& out) const;
+  void run(const Buffers& in, const Buffers& out, std::span<const Segment> segments) const;
 
   std::vector<Call> calls_;
   std::vector<Storage> buffers_;
   std::vector<mx::Shape> shapes_;  // of the results
   std::vector<mx::Dtype> dtypes_;
   size_t scratch_bytes_ = 0;
+  std::optional<Attention> attention_;
+  mx::Dtype slot_type_ = mx::float32;
   // These two are emptied when the program is finished.
   std::unordered_map<std::uintptr_t, View> views_;
   std::vector<array> inputs_;
