@@ -170,7 +170,9 @@ def test_nginx_passes_the_access_rules_and_large_bodies(proxy):
     for path in "/metrics", "/metrics//", "/v1/metrics", "/v1//v1/metrics/":
         assert proxy.get(path).status_code == 404
     image = {"type": "image_url", "image_url": {"url": "A" * (MAX_BODY_BYTES - 1000)}}
-    body = json.dumps({"messages": [{"role": "user", "content": [image]}], "max_tokens": 1})
+    turns = [("user", [image]), ("assistant", "What is that?"), ("user", "Nothing.")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    body = json.dumps({"messages": messages, "max_tokens": 1})
     assert proxy.post(CHAT, content=body).status_code == 200
 
 

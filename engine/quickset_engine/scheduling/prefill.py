@@ -32,6 +32,7 @@ class Chunk:
             if seq.images
             else Segment(seq.cache, Tree.chain(tokens), outputs, is_prefill=True)
         )
+        self.segment = replace(self.segment, prefill_end=len(seq.tokens))
         self.logits: mx.array | None = None
 
     def accept(self, backend: Backend, logits: mx.array) -> None:

@@ -52,7 +52,7 @@ def test_a_body_past_a_total_is_refused(server, fields, kind):
         ({"pattern": "a?" * 5001}, "optional parts"),
         ({"pattern": "a" * (6 << 20)}, "characters"),
         ({"const": "a" * 500_001}, "characters"),
-        ({"description": '"Why?"' * 200_000}, ""),
+        ({"title": '"Why?"' * 200_000}, ""),
     ],
 )
 def test_a_grammar_that_would_take_long_is_not_compiled(server, schema, cause):
