@@ -52,7 +52,8 @@ CONFIGS = {
     "qwen3.5": qwen_pair.target(8, vocab_size=VOCAB),
     "gemma3": shape("gemma3_text", 6, 2560, 10240, (8, 4, 256), sliding_window=1024),
     "gpt-oss": shape("gpt_oss", 4, 2880, 2880, (64, 8, 64), **OSS),
-    "qwen3-moe": shape("qwen3_moe", 8, 2048, 6144, (32, 4, 128), rope_theta=1e6) | experts(128, 768),
+    "qwen3-moe": shape("qwen3_moe", 8, 2048, 6144, (32, 4, 128), rope_theta=1e6)
+    | experts(128, 768),
     "qwen3.5-moe": qwen_pair.target(8, vocab_size=VOCAB, num_key_value_heads=2, **SPARSE_HYBRID)
     | {"model_type": "qwen3_5_moe"},
 }

@@ -25,17 +25,10 @@ Metadata = tuple[Layout, int, float, int | None, mx.array | None, float, mx.arra
 class PackedMatrix:
     """A weight matrix, reordered so that matmul reads it as one stream."""
 
-    def __init__(
-        self,
-        native: ModuleType,
-        weight: mx.array,
-        scales: tuple[mx.array, ...] = (),
-        bits: int = 0,
-        mode: str = "affine",
-    ) -> None:
-        if bits and (group := weight.shape[-1] * 32 // bits // scales[0].shape[-1]) > MAX_GROUP:
-            scales = tuple(mx.repeat(part, group // MAX_GROUP, axis=-1) for part in scales)
-        self.packed = native.pack(weight, scales, bits, mode)
+    def __init__(self, native: ModuleType, packed: object) -> None:
+        self.packed = packed
+        self.form: list[int] = native.form(packed)
+        self.memory: memoryview = native.memory(packed)
         self.nbytes: int = native.packed_bytes(self.packed)
         self.apply = partial(native.matmul, self.packed)
         self.rows = partial(native.unpack_rows, self.packed)
@@ -48,14 +41,14 @@ class CpuKernels:
     def __init__(self, folder: Path, arch: str = "-march=native") -> None:
         self._native = native = load_extension(folder, arch)
         self.name = f"cpu-{native.instruction_set()}"
+        self.tapes: Any = native  # it has the functions of the engine's `Tapes`
         self.ops: dict[str, Callable[..., Any]] = {
-            "matrix": partial(PackedMatrix, native),
+            "matrix": self._matrix,
             "attention": self._attention,
             "pack_slots": native.pack_slots,
             "rope": native.rope,
             "rms_norm": native.rms_norm,
             "swiglu": native.swiglu,
-            "dense_blocks": self._dense_blocks,
             "move_slots": native.move_slots,
             "convolve": self._convolve,
             "recur": self._recur,
@@ -67,9 +60,20 @@ class CpuKernels:
             "attend_texts": native.attend_texts,
         }
 
-    def _dense_blocks(self, blocks: Sequence[tuple[Any, ...]]) -> Callable[..., list[mx.array]]:
-        packed = [([(m.packed, bias) for m, bias in layers], *rest) for layers, *rest in blocks]
-        return partial(self._native.run_blocks, self._native.stack_blocks(packed))
+    def blank_matrix(self, form: Sequence[int]) -> PackedMatrix:
+        """Make a matrix with another's `form`. Its `memory` has yet to be filled."""
+        return PackedMatrix(self._native, self._native.blank(form))
+
+    def _matrix(
+        self,
+        weight: mx.array,
+        scales: tuple[mx.array, ...] = (),
+        bits: int = 0,
+        mode: str = "affine",
+    ) -> PackedMatrix:
+        if bits and (group := weight.shape[-1] * 32 // bits // scales[0].shape[-1]) > MAX_GROUP:
+            scales = tuple(mx.repeat(part, group // MAX_GROUP, axis=-1) for part in scales)
+        return PackedMatrix(self._native, self._native.pack(weight, scales, bits, mode))
 
     def _attention(self, q: mx.array, keys: mx.array, values: mx.array, meta: Metadata) -> mx.array:
         layout, past, scale, window, *rest = meta
@@ -101,5 +105,5 @@ class CpuKernels:
         layout: Layout,
     ) -> tuple[mx.array, mx.array, mx.array]:
         tree = [g, v, k, layout.parents, q, *(() if beta is None else (beta,))]
-        state, y, u = self._native.recur(state, pending or (), tree)
+        y, u, state = self._native.recur(state, pending or (), tree)
         return y, state, u

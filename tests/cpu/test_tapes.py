@@ -31,6 +31,7 @@ GRAPHS = {
     "roots": lambda x: mx.rsqrt(x.square() + 1) - mx.sqrt(x.abs()) + (x.abs() + 1) ** 1.5,
     "broadcast": lambda x: x[:, :1] * x + x.sum(axis=-1, keepdims=True),
     "routed": routed,
+    "router": lambda x: x @ mx.sin(mx.arange(5 * 1101.0)).reshape(5, -1).astype(x.dtype).T,
     "by head": by_head,
     "unchanged": lambda x: x,
     "partly on MLX": lambda x: mx.where(x > 0, mx.sin(2 * x), x) + x,
@@ -39,8 +40,8 @@ GRAPHS = {
 
 def replayed(tapes, graph, x):
     stand_in = tapes.hole(-1, [], x)
-    tape, on_mlx = tapes.record([stand_in], graph(stand_in))
-    (y,) = tapes.replay(tape, [x], lambda *_: None, [])
+    tape, _, on_mlx = tapes.record([stand_in], graph(stand_in))
+    (y,) = tapes.replay(tape, [x], lambda *_: None, [], [])
     return y, on_mlx
 
 
@@ -60,11 +61,11 @@ def test_a_replay_is_right_and_depends_on_the_row_alone(best_backend, name, dtyp
 def test_holes_are_filled_anew_and_shapes_are_checked(best_backend):
     tapes, x = best_backend.tapes, mx.arange(4.0)
     stand_in = tapes.hole(-1, [], x)
-    tape, _ = tapes.record([stand_in], tapes.hole(7, [2 * stand_in], x) + stand_in)
+    tape, *_ = tapes.record([stand_in], tapes.hole(7, [2 * stand_in], x) + stand_in)
     for shift in 1, 5:
-        (y,) = tapes.replay(tape, [x], lambda index, given, by=shift: given[0] + index * by, [])
+        (y,) = tapes.replay(tape, [x], lambda index, given, by=shift: given[0] + index * by, [], [])
         assert y.tolist() == (3 * x + 7 * shift).tolist()
     with pytest.raises(ValueError, match="not as it was recorded"):
-        tapes.replay(tape, [x[:3]], lambda _, given: given[0], [])
+        tapes.replay(tape, [x[:3]], lambda _, given: given[0], [], [])
     with pytest.raises(ValueError, match="not as it was recorded"):
-        tapes.replay(tape, [x], lambda _, given: given[0][:3], [])
+        tapes.replay(tape, [x], lambda _, given: given[0][:3], [], [])

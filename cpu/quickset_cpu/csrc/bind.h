@@ -21,7 +21,6 @@ struct Matrix {
 };
 
 void bind_matrices(nanobind::module_& m);
-void bind_layers(nanobind::module_& m);
 void bind_tapes(nanobind::module_& m);
 
 inline void require(bool holds, const char* otherwise) {
@@ -38,18 +37,6 @@ nanobind::capsule sealed(T value) {
 template <class T>
 const T& opened(const nanobind::capsule& capsule) {
   return *static_cast<const T*>(capsule.data(typeid(T).name()));
-}
-
-inline Rope rope_for(int width, int dims, bool interleaved, std::optional<float> base, float scale,
-                     const Optional& periods) {
-  require(dims > 0 && dims % 2 == 0 && dims <= width, "rope: wrong dims");
-  require(periods ? periods->size() == size_t(dims / 2) : base.has_value(),
-          "rope: needs a base, or one frequency per pair");
-  return {.width = width,
-          .dims = dims,
-          .interleaved = interleaved,
-          .base = base.value_or(0),
-          .scale = scale};
 }
 
 inline const array& floats(const array& a) {

@@ -50,7 +50,7 @@ std::optional<std::vector<View>> Program::lower(const array& node) {
   std::vector<View> views;
   if (const auto* kernel = dynamic_cast<const Kernel*>(&node.primitive())) {
     if (!kernel->is_pure()) return std::nullopt;
-    if (kernel->weight) return std::vector{lower_matmul(node, *kernel->weight)};
+    if (kernel->matmul) return std::vector{lower_matmul(node, *kernel->matmul)};
     Call call{kernel->body()};
     for (const array& a : in) call.in.push_back(dense(a));
     for (const array& a : node.outputs()) call.out.push_back(new_view(a.shape(), a.dtype()));
@@ -78,23 +78,27 @@ std::optional<std::vector<View>> Program::lower(const array& node) {
 }
 
 // Products of the same rows become one call, which stages the rows once and shares all panels out.
-View Program::lower_matmul(const array& node, Packed weight) {
+View Program::lower_matmul(const array& node, Matmul product) {
   const std::vector<array>& in = node.inputs();
-  const View x = dense(in[0]), storage = view_of(in[1]), bias = dense(in.back());
+  const bool has_bias = in.size() > (product.fan ? 3 : 2);
+  const View x = dense(in[0]), experts = product.fan ? dense(in[2]) : x;
+  const View storage = view_of(in[1]), bias = has_bias ? dense(in.back()) : storage;
   const bool is_early = buffers_[bias.buffer].kind == Storage::input;
   auto shared = std::ranges::find_if(calls_, [&](const Call& other) {
-    return is_early && !other.weights.empty() && other.in[0].buffer == x.buffer &&
-           other.in[0].offset == x.offset && other.in[0].shape == x.shape;
+    return is_early && !other.weights.empty() && other.in[0] == x && other.in[1] == experts &&
+           other.weights[0].first.experts == product.weight.experts;
   });
-  Call& call = shared != calls_.end() ? *shared : calls_.emplace_back(Call{{}, {x}});
-  call.weights.emplace_back(weight, in.size() > 2 ? call.in.size() + 1 : 0);
+  Call& call = shared != calls_.end() ? *shared : calls_.emplace_back(Call{{}, {x, experts}});
+  call.weights.emplace_back(product.weight, has_bias ? call.in.size() + 1 : 0);
   call.in.insert(call.in.end(), {storage, bias});
   call.out.push_back(new_view(node.shape(), node.dtype()));
-  call.body = [rows = rows_of(in[0]), weights = call.weights](auto& in, auto& out) {
+  call.body = [product, weights = call.weights](const Buffers& in, const Buffers& out) {
     std::vector<Projection> projections;
+    projections.reserve(weights.size());
     for (const auto& [w, bias] : weights)
       projections.push_back({w, bias ? in[bias] : Buffer{}, out[projections.size()]});
-    matmul(in[0], rows, projections);
+    const Routing routing{in[1].as<int32_t>(), product.fan};
+    matmul(in[0], product.rows, projections, product.fan ? routing : Routing{});
   };
   return call.out.back();
 }
@@ -149,6 +153,13 @@ std::optional<View> Program::lower_floats(const array& node) {
   }
   if (!in[0].ndim()) return std::nullopt;
   const int last = in[0].ndim() - 1, rows = rows_of(in[0]), width = in[0].shape(-1);
+  if (is_kind(node, {"Matmul"}) && in[1].size() == size_t(width) * node.shape(-1)) {
+    View weight = view_of(in[1]);
+    const int outputs = node.shape(-1);
+    if (weight.strides.end()[-2] != 1 || weight.strides.back() != width) return std::nullopt;
+    return call([=](auto& in, auto& out) { dot_rows(in[0], rows, width, in[1], outputs, out[0]); },
+                {dense(in[0]), weight}, node);
+  }
   if (is_kind(node, {"Softmax"}))
     return call([=](auto& in, auto& out) { softmax(in[0], rows, width, out[0]); }, {dense(in[0])},
                 node);

@@ -2,6 +2,7 @@
 #include <map>
 
 #include "bind.h"
+#include "mlx/transforms.h"
 
 namespace quickset {
 namespace {
@@ -40,6 +41,18 @@ Packed format_of(const array& weight, const std::vector<array>& scales, int bits
   return {.buffer = {nullptr, Dtype::bf16}, .format = found->second, .bits = bits, .group = group};
 }
 
+Matrix allocate(Packed w) {
+  const Dtype type = w.buffer.dtype;
+  const mx::Dtype dtype = type == Dtype::bf16  ? mx::bfloat16
+                          : type == Dtype::f16 ? mx::float16
+                                               : mx::float32;
+  const int lines = packed_bytes(w) / 64 + 1;
+  array storage(mx::allocator::malloc(size_t(lines) * 64), {lines, 64 / size_of(type)}, dtype);
+  w.buffer = buffer_of(storage);
+  ask_for_huge_pages(w);
+  return {storage, w};
+}
+
 // It is evaluated at once, so that only one matrix at a time is in memory twice.
 nanobind::capsule pack_op(array weight, const std::vector<array>& scales, int bits,
                           const std::string& mode) {
@@ -52,21 +65,36 @@ nanobind::capsule pack_op(array weight, const std::vector<array>& scales, int bi
     (weight = mx::contiguous(weight)).eval();
     w = narrowest(buffer_of(weight), w);
   }
-  const mx::Dtype dtype = !bits                        ? weight.dtype()
-                          : w.format == Format::affine ? scales[0].dtype()
-                                                       : mx::bfloat16;
   std::vector<array> inputs{weight};
   inputs.insert(inputs.end(), scales.begin(), scales.end());
-  const mx::Shape shape{int(packed_bytes(w) / 64 + 1), 64 / size_of(w.buffer.dtype)};
-  array storage =
-      launch("pack", shape, dtype, inputs, [=](const Buffers& in, const Buffers& out) mutable {
-        w.buffer = out[0];
-        pack(in[0], std::span(in).subspan(1), w);
-      });
-  storage.eval();
-  w.buffer = buffer_of(storage);
+  mx::eval(inputs);  // first, so that what they are made from is freed
+  Matrix matrix = allocate(w);
+  launch("pack", {1}, mx::uint8, inputs, [w = matrix.packed](const Buffers& in, const Buffers&) {
+    pack(in[0], std::span(in).subspan(1), w);
+  }).eval();
   others_may_run.reset();
-  return sealed<Matrix>({storage, w});
+  return sealed(std::move(matrix));
+}
+
+// All that describes a packed matrix, as numbers for a file.
+using Form = std::array<int, 9>;
+
+Form form_op(const nanobind::capsule& capsule) {
+  const Packed w = opened<Matrix>(capsule).packed;
+  return {int(w.buffer.dtype), w.experts, w.outputs, w.inputs,
+          int(w.format),       w.bits,    w.group,   w.base,
+          w.outliers};
+}
+
+nanobind::capsule blank_op(Form f) {
+  return sealed(
+      allocate({{nullptr, Dtype(f[0])}, f[1], f[2], f[3], Format(f[4]), f[5], f[6], f[7], f[8]}));
+}
+
+// The view is valid for as long as the matrix lives.
+nanobind::object memory_op(const nanobind::capsule& capsule) {
+  const std::span<char> memory = packed_memory(opened<Matrix>(capsule).packed);
+  return nanobind::steal(PyMemoryView_FromMemory(memory.data(), memory.size(), PyBUF_WRITE));
 }
 
 // As in MLX, weights with one-byte scales have no say in it.
@@ -91,35 +119,41 @@ array unpack_rows_op(const nanobind::capsule& capsule, const array& ids) {
                 });
 }
 
-array matmul_op(const nanobind::capsule& capsule, const array& x, const Optional& bias) {
-  const Matrix& matrix = opened<Matrix>(capsule);
+array product_of(const Matrix& matrix, const array& x, const Optional& experts,
+                 const Optional& bias, const mx::Shape& shape) {
   const Packed w = matrix.packed;
   require(x.shape(-1) == w.inputs, "matmul: x does not fit the weight");
-  require(!bias || bias->size() == size_t(w.outputs), "the bias does not fit the weight");
+  require(!bias || bias->size() == size_t(w.experts) * w.outputs,
+          "the bias does not fit the weight");
+  const int rows = experts ? experts->size() : rows_of(x);
+  const int fan = experts ? rows / std::max(1, rows_of(x)) : 0;
   const mx::Dtype dtype = result_type(matrix, common_type(x, bias));
-  const int rows = rows_of(x);
-  array product = launch("matmul", with_width(x.shape(), w.outputs), dtype,
-                         with_optional({x, matrix.storage}, bias, dtype),
-                         [=](const Buffers& in, const Buffers& out) {
-                           const Projection projection{w, optional_input(in, 2), out[0]};
-                           matmul(in[0], rows, {&projection, 1});
-                         });
-  static_cast<Kernel&>(product.primitive()).weight = w;
+  const auto inputs =
+      with_optional(with_optional({x, matrix.storage}, experts, mx::int32), bias, dtype);
+  array product =
+      launch("matmul", shape, dtype, inputs, [=](const Buffers& in, const Buffers& out) {
+        const Projection projection{w, optional_input(in, fan ? 3 : 2), out[0]};
+        matmul(in[0], rows, {&projection, 1}, fan ? Routing{in[2].as<int32_t>(), fan} : Routing{});
+      });
+  static_cast<Kernel&>(product.primitive()).matmul = {w, rows, fan};
   return product;
 }
 
-array matmul_experts_op(const nanobind::capsule& capsule, const array& x, const array& experts) {
+array matmul_op(const nanobind::capsule& capsule, const array& x, const Optional& bias) {
   const Matrix& matrix = opened<Matrix>(capsule);
-  const Packed w = matrix.packed;
+  return product_of(matrix, x, {}, bias, with_width(x.shape(), matrix.packed.outputs));
+}
+
+// A row of x that serves all the experts along the last axis is not repeated for them.
+array matmul_experts_op(const nanobind::capsule& capsule, const array& x, const array& experts,
+                        const Optional& bias) {
+  const Matrix& matrix = opened<Matrix>(capsule);
   mx::Shape shape = experts.shape();
-  shape.insert(shape.end(), {1, w.inputs});
-  const int rows = experts.size();
-  return launch("matmul_experts", with_width(shape, w.outputs),
-                result_type(matrix, floats(x).dtype()),
-                {mx::broadcast_to(x, shape), mx::astype(experts, mx::int32), matrix.storage},
-                [=](const Buffers& in, const Buffers& out) {
-                  matmul_experts(in[0], rows, in[1].as<int32_t>(), w, out[0]);
-                });
+  shape.insert(shape.end(), {1, x.shape(-1)});
+  mx::Shape distinct = shape;
+  if (experts.ndim() && x.ndim() > 2 && x.shape(-3) == 1) distinct.end()[-3] = 1;
+  return product_of(matrix, mx::broadcast_to(x, distinct), experts, bias,
+                    with_width(shape, matrix.packed.outputs));
 }
 
 }  // namespace
@@ -128,8 +162,12 @@ void bind_matrices(nanobind::module_& m) {
   using namespace nanobind::literals;
   m.def("unpack_rows", unpack_rows_op);
   m.def("matmul", matmul_op, "matrix"_a, "x"_a, "bias"_a = nanobind::none());
-  m.def("matmul_experts", matmul_experts_op);
+  m.def("matmul_experts", matmul_experts_op, "matrix"_a, "x"_a, "experts"_a,
+        "bias"_a = nanobind::none());
   m.def("pack", pack_op);
+  m.def("form", form_op);
+  m.def("blank", blank_op);
+  m.def("memory", memory_op);
   m.def("packed_bytes",
         [](const nanobind::capsule& matrix) { return opened<Matrix>(matrix).storage.nbytes(); });
 }

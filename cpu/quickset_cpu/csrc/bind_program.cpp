@@ -1,6 +1,7 @@
 // A program's buffers, and how it runs.
 #include <map>
 
+#include "mlx/transforms.h"
 #include "program.h"
 #include "threads.h"
 
@@ -39,8 +40,10 @@ void attend(const Buffers& in, Buffer out, std::span<const Segment> segments) {
   }
 }
 
-Segment segment_of(Attention a, mx::Dtype dtype, const Cached& cache) {
-  const auto& [parents, rows, keys, values, past] = cache;
+Segment segment_of(Attention a, mx::Dtype dtype, const std::tuple<array, int>& tree,
+                   const std::tuple<array, array, int>& history) {
+  const auto& [parents, rows] = tree;
+  const auto& [keys, values, past] = history;
   a.rows = rows, a.nodes = parents.size(), a.capacity = keys.shape(2), a.past = past;
   const bool is_packed = keys.dtype() == mx::int8;
   const int slot = is_packed ? packed_width(a.key_dim) : a.key_dim;
@@ -119,7 +122,8 @@ void Program::copy(const View& from, const View& to) {
   calls_.push_back({body, {from}, {to}});
 }
 
-std::vector<array> Program::finish(const std::vector<array>& results) {
+std::vector<array> Program::finish(const std::vector<array>& results,
+                                   const std::function<bool(const array&)>& is_constant) {
   for (const array& result : results) {
     const View view = view_of(result);
     Storage own{Storage::result, shapes_.size()};
@@ -133,8 +137,22 @@ std::vector<array> Program::finish(const std::vector<array>& results) {
     shapes_.push_back(result.shape()), dtypes_.push_back(result.dtype());
   }
   place_temporaries();
-  views_ = {};
-  return std::exchange(inputs_, {});
+  std::vector<array> varying;
+  for (Storage& own : buffers_) {
+    if (own.kind != Storage::input) continue;
+    const array& a = inputs_[own.place];
+    if (is_constant(a)) {
+      own = {Storage::constant, constants_.size()};
+      const bool is_ready = a.is_available() && a.flags().row_contiguous;
+      constants_.push_back(is_ready ? a : mx::contiguous(a));
+    } else {
+      own.place = varying.size();
+      varying.push_back(a);
+    }
+  }
+  mx::eval(constants_);
+  views_ = {}, inputs_ = {};
+  return varying;
 }
 
 // Each takes the first gap that is free from its first use to its last, and so stays in the cache.
@@ -161,14 +179,16 @@ void Program::place_temporaries() {
   }
 }
 
-void Program::run(const Buffers& in, const Buffers& out, std::span<const Segment> segments) const {
+void Program::run(const Buffers& in, const Buffer* out, std::span<const Segment> segments) const {
   static thread_local std::vector<char> memory;
   static thread_local Buffers from, to;
   char* temporaries = scratch(memory, scratch_bytes_);
   const auto find = [&](const View& view) -> Buffer {
     const auto [kind, place, bytes] = buffers_[view.buffer];
-    char* data = kind == Storage::temporary ? temporaries + place
-                                            : (kind == Storage::input ? in : out)[place].as<char>();
+    char* data = kind == Storage::temporary  ? temporaries + place
+                 : kind == Storage::constant ? buffer_of(constants_[place]).as<char>()
+                 : kind == Storage::input    ? in[place].as<char>()
+                                             : out[place].as<char>();
     return {data + view.offset * view.dtype.size(), dtype_of(view.dtype)};
   };
   for (const Call& call : calls_) {
@@ -179,28 +199,47 @@ void Program::run(const Buffers& in, const Buffers& out, std::span<const Segment
   }
 }
 
-std::vector<array> Program::launch(const std::shared_ptr<const Program>& program,
-                                   std::vector<array> inputs, const std::vector<Cached>& caches) {
+std::vector<array> Program::launch(std::vector<Step> steps, std::vector<array> inputs,
+                                   const Caches& caches) {
   std::vector<Segment> segments;
-  const size_t own = inputs.size(), results = program->shapes_.size();
-  if (const auto& shape = program->attention_) {
+  std::vector<mx::Shape> shapes;
+  std::vector<mx::Dtype> dtypes;
+  const size_t own = inputs.size(), count = caches.trees.size();
+  for (const auto& [parents, rows] : caches.trees) inputs.push_back(parents);
+  for (const auto& [program, sources] : steps) {
+    shapes.insert(shapes.end(), program->shapes_.begin(), program->shapes_.end());
+    dtypes.insert(dtypes.end(), program->dtypes_.begin(), program->dtypes_.end());
+    if (!program->attention_) continue;
     int rows = 0;
-    for (const Cached& cache : caches) {
-      rows += segments.emplace_back(segment_of(*shape, program->slot_type_, cache)).shape.rows;
-      inputs.push_back(std::get<0>(cache));
+    for (const auto& tree : caches.trees) {
+      const auto& history = caches.histories.at(segments.size());
+      segments.push_back(segment_of(*program->attention_, program->slot_type_, tree, history));
+      inputs.insert(inputs.end(), {std::get<0>(history), std::get<1>(history)});
+      rows += segments.back().shape.rows;
     }
-    require(rows == shape->head_rows, "replay: the trees do not have the rows that were recorded");
-    for (const Cached& c : caches) inputs.insert(inputs.end(), {std::get<2>(c), std::get<3>(c)});
+    require(rows == program->attention_->head_rows,
+            "replay: the trees have other rows than were recorded");
   }
-  const size_t updates = 2 * segments.size();
-  const auto body = [=](const Buffers& in, const Buffers& out) mutable {
+  const size_t results = shapes.size(), updates = 2 * segments.size();
+  auto body = [=, steps = std::move(steps), segments = std::move(segments)](
+                  const Buffers& in, const Buffers& out) mutable {
     for (size_t i = 0; i < segments.size(); ++i) {
-      segments[i].shape.parents = in[own + i].as<int32_t>();
+      segments[i].shape.parents = in[own + i % count].as<int32_t>();
       segments[i].keys = out[results + 2 * i], segments[i].values = out[results + 2 * i + 1];
     }
-    program->run(in, out, segments);
+    const Buffer *to = out.data(), *previous = nullptr;
+    std::span<const Segment> left(segments);
+    Buffers from;
+    for (const auto& [program, sources] : steps) {
+      from.clear();
+      for (int source : sources) from.push_back(source == kPrevious ? *previous : in[source]);
+      const size_t attended = program->attention_ ? count : 0;
+      program->run(from, to, left.first(attended));
+      previous = to, to += program->shapes_.size(), left = left.subspan(attended);
+    }
   };
-  return launch_several("program", program->shapes_, program->dtypes_, inputs, body, updates);
+  return launch_several("program", std::move(shapes), std::move(dtypes), inputs, std::move(body),
+                        updates);
 }
 
 }  // namespace quickset

@@ -4,6 +4,8 @@
 // runs, or a hole: a step that reads a cache, which Python fills in at each replay.
 #include <nanobind/stl/function.h>
 
+#include <numeric>
+
 #include "program.h"
 
 namespace quickset {
@@ -18,7 +20,7 @@ using Form = std::pair<mx::Shape, mx::Dtype>;
 // What changes from one replay to the next, beside the inputs.
 struct Replay {
   const Fill& fill;
-  const std::vector<Cached>& caches;
+  const Caches& caches;
 };
 
 // The kernels trust their arguments.
@@ -58,14 +60,14 @@ class Tape {
       stretch.clear();
       if (node) add_node(graph, *node);
     }
-    output_ = slot_of(graph, output);
+    output_ = slot_of(graph, output), output_form_ = {output.shape(), output.dtype()};
   }
 
   // Returns the output, and then the keys and values of the caches, if a program has attended.
   std::vector<array> replay(const std::vector<array>& inputs, const Replay& with) const {
     std::vector<Optional> values = constants_;
-    require(inputs.size() == forms_.size(), "replay: the inputs are not those that were recorded");
-    for (size_t i = 0; i < inputs.size(); ++i) values[i] = checked(inputs[i], forms_[i]);
+    check(inputs);
+    std::ranges::copy(inputs, values.begin());
     std::vector<array> results;
     for (const Stage& stage : stages_) {
       std::vector<array> in;
@@ -76,6 +78,26 @@ class Tape {
     }
     results.insert(results.begin(), *values[output_]);
     return results;
+  }
+
+  // Whether it is one program, whose output could be its first input.
+  bool can_chain() const {
+    return stages_.size() == 1 && stages_[0].program && stages_[0].out == std::vector{output_} &&
+           !forms_.empty() && forms_[0] == output_form_;
+  }
+
+  // Replays tapes as one node, in which each has the last one's output for its first input. Returns
+  // the output of each, and then the keys and values.
+  static std::vector<array> chain(const std::vector<const Tape*>& tapes,
+                                  const std::vector<array>& inputs, const Caches& caches) {
+    std::vector<Program::Step> steps;
+    for (const Tape* tape : tapes) {
+      require(tape->can_chain(), "chain: a tape is not a single program");
+      tape->check(inputs);
+      auto& step = steps.emplace_back(tape->stages_[0].program, tape->stages_[0].in);
+      if (steps.size() > 1) std::ranges::replace(step.sources, 0, Program::kPrevious);
+    }
+    return Program::launch(std::move(steps), inputs, caches);
   }
 
   std::vector<std::string> on_mlx;  // the kinds of node that we lack
@@ -91,7 +113,17 @@ class Tape {
   struct Stage {
     std::function<std::vector<array>(std::vector<array>, const Replay&)> run;
     std::vector<int> in, out;  // slots
+    std::shared_ptr<const Program> program = {};
   };
+
+  void check(const std::vector<array>& inputs) const {
+    require(inputs.size() == forms_.size(), "replay: the inputs are not those that were recorded");
+    for (size_t i = 0; i < inputs.size(); ++i) checked(inputs[i], forms_[i]);
+  }
+
+  static bool is_constant(Recording& graph, const array& a) {
+    return !graph.last_use.contains(a.id()) && !varies(graph, a);
+  }
 
   static bool varies(Recording& graph, const array& a) {
     if (const auto known = graph.varying.find(a.id()); known != graph.varying.end())
@@ -101,12 +133,13 @@ class Tape {
     return graph.varying[a.id()] = result;
   }
 
-  // What depends on weights alone is left to MLX, which computes it once. But a broadcast of it
-  // is better kept as a view, and a large result is better not kept at all.
+  // What depends on weights alone is left to MLX, which computes it once. But a broadcast or a
+  // transpose is better kept as a view, and a large result is better not kept at all.
   static void visit(Recording& graph, const array& a) {
     if (!is_lazy(a) || graph.slots.contains(a.id()) || graph.last_use.contains(a.id())) return;
-    const bool is_broadcast = a.primitive().name() == std::string_view("Broadcast");
-    if (!varies(graph, a) && !is_broadcast && a.size() <= kLargestFolded) return;
+    const std::string_view kind = a.primitive().name();
+    const bool is_view = kind == "Broadcast" || kind == "Transpose";
+    if (!varies(graph, a) && !is_view && a.size() <= kLargestFolded) return;
     for (const array& input : a.inputs()) visit(graph, input);
     for (const array& input : a.inputs())
       if (graph.last_use.contains(input.id())) graph.last_use[input.id()] = graph.order.size();
@@ -116,8 +149,7 @@ class Tape {
 
   int slot_of(Recording& graph, const array& a) {
     const auto [entry, is_new] = graph.slots.try_emplace(a.id(), constants_.size());
-    const bool is_constant = !graph.last_use.contains(a.id()) && !varies(graph, a);
-    if (is_new) constants_.push_back(is_constant ? Optional(a) : std::nullopt);
+    if (is_new) constants_.push_back(is_constant(graph, a) ? Optional(a) : std::nullopt);
     return entry->second;
   }
 
@@ -135,11 +167,14 @@ class Tape {
       for (const array& a : node.outputs())
         if (graph.last_use.at(a.id()) >= end || a.id() == output.id()) results.push_back(a);
     if (results.empty()) return;
-    const std::vector<array> inputs = program->finish(results);
-    const auto run = [program](std::vector<array> in, const Replay& with) {
-      return Program::launch(program, std::move(in), with.caches);
+    const std::vector<array> inputs =
+        program->finish(results, [&](const array& a) { return is_constant(graph, a); });
+    Program::Step step{program, std::vector<int>(inputs.size())};
+    std::iota(step.sources.begin(), step.sources.end(), 0);
+    const auto run = [step](std::vector<array> in, const Replay& with) {
+      return Program::launch({step}, std::move(in), with.caches);
     };
-    stages_.push_back({run, slots_of(graph, inputs), slots_of(graph, results)});
+    stages_.push_back({run, slots_of(graph, inputs), slots_of(graph, results), program});
   }
 
   void add_node(Recording& graph, const array& node) {
@@ -164,6 +199,7 @@ class Tape {
   std::vector<Optional> constants_;  // by slot. The inputs have the first slots
   std::vector<Form> forms_;          // of the inputs
   int output_;
+  Form output_form_{{}, mx::float32};
 };
 
 array attend_op(const array& q, const array& k, const array& v, float scale, int window,
@@ -198,12 +234,20 @@ void bind_tapes(nanobind::module_& m) {
         "softcap"_a);
   m.def("record", [](const std::vector<array>& inputs, const array& output) {
     Tape tape(inputs, output);
-    std::vector<std::string> on_mlx = tape.on_mlx;
-    return std::make_tuple(sealed(std::move(tape)), on_mlx);
+    const auto facts = std::make_tuple(tape.can_chain(), tape.on_mlx);
+    return std::tuple_cat(std::make_tuple(sealed(std::move(tape))), facts);
   });
+  using Trees = decltype(Caches::trees);
+  using Histories = decltype(Caches::histories);
   m.def("replay", [](const nanobind::capsule& tape, const std::vector<array>& inputs,
-                     const Fill& fill, const std::vector<Cached>& caches) {
-    return opened<Tape>(tape).replay(inputs, {fill, caches});
+                     const Fill& fill, Trees trees, Histories histories) {
+    return opened<Tape>(tape).replay(inputs, {fill, {std::move(trees), std::move(histories)}});
+  });
+  m.def("chain", [](const std::vector<nanobind::capsule>& capsules,
+                    const std::vector<array>& inputs, Trees trees, Histories histories) {
+    std::vector<const Tape*> tapes;
+    for (const nanobind::capsule& capsule : capsules) tapes.push_back(&opened<Tape>(capsule));
+    return Tape::chain(tapes, inputs, {std::move(trees), std::move(histories)});
   });
 }
 

@@ -55,11 +55,36 @@ array pack_slots_op(const array& x) {
                 [=](auto& in, auto& out) { pack_slots(in[0], slots, dim, out[0]); });
 }
 
+array move_slots_op(const array& buffer, int start, const std::vector<int>& rows) {
+  require(buffer.ndim() == 4 && buffer.shape(0) == 1,
+          "move_slots: expected [1, heads, capacity, dim]");
+  const int heads = buffer.shape(1), capacity = buffer.shape(2);
+  const int bytes = buffer.shape(3) * buffer.itemsize();
+  for (int i = 0; i < int(rows.size()); ++i)
+    require(start >= 0 && rows[i] >= i && start + rows[i] < capacity,
+            "move_slots: not a path in the buffer");
+  const auto body = [=](const Buffers&, const Buffers& out) {
+    move_slots({out[0].data, Dtype::i8}, heads, capacity, bytes, start, rows);
+  };
+  if (!buffer.is_available() || !buffer.is_donatable() || !buffer.flags().row_contiguous)
+    return launch_several("move_slots", {}, {}, {buffer}, body, 1)[0];
+  body({}, {buffer_of(buffer)});  // at once, since a node would cost more than the move
+  return buffer;
+}
+
 array rope_op(const array& x, const array& positions, int dims, bool interleaved,
               std::optional<float> base, float scale, const Optional& periods) {
   require(x.ndim() >= 2 && positions.size() == size_t(x.shape(-2)), "rope: one position per row");
-  Rope shape = rope_for(x.shape(-1), dims, interleaved, base, scale, periods);
-  shape.rows = x.shape(-2), shape.heads = rows_of(x) / std::max(1, shape.rows);
+  require(dims > 0 && dims % 2 == 0 && dims <= x.shape(-1), "rope: wrong dims");
+  require(periods ? periods->size() == size_t(dims / 2) : base.has_value(),
+          "rope: needs a base, or one frequency per pair");
+  const Rope shape{.heads = rows_of(x) / std::max(1, x.shape(-2)),
+                   .rows = x.shape(-2),
+                   .width = x.shape(-1),
+                   .dims = dims,
+                   .interleaved = interleaved,
+                   .base = base.value_or(0),
+                   .scale = scale};
   return launch("rope", x.shape(), x.dtype(),
                 with_optional({floats(x), mx::astype(positions, mx::int32)}, periods, mx::float32),
                 [=](const Buffers& in, const Buffers& out) {
@@ -139,7 +164,7 @@ array convolve_op(const array& x, const array& history, const array& weight, con
 }
 
 // `pending` is g, u, k, path and `tree` is g, v, k, parents, q, and perhaps beta. Either may be
-// empty. Returns the folded state, and for a tree y and u too.
+// empty. Returns y and u if there is a tree, and then the folded state.
 std::vector<array> recur_op(const array& state, const std::vector<array>& pending,
                             const std::vector<array>& tree) {
   require(state.ndim() == 3 && pending.size() % 4 == 0 && (tree.empty() || tree.size() >= 5) &&
@@ -152,7 +177,7 @@ std::vector<array> recur_op(const array& state, const std::vector<array>& pendin
                          .key_dim = state.shape(2),
                          .path_length = pending.empty() ? 0 : int(pending[3].size()),
                          .nodes = tree.empty() ? 0 : int(tree[3].size())};
-  std::vector<array> inputs{mx::astype(state, mx::float32)};
+  std::vector<array> inputs;
   for (const std::vector<array>& r : {pending, tree}) {
     if (r.empty()) continue;
     const int nodes = r[0].shape(0);
@@ -164,8 +189,8 @@ std::vector<array> recur_op(const array& state, const std::vector<array>& pendin
     inputs.insert(inputs.end(), {mx::astype(r[0], mx::float32), mx::astype(r[1], mx::float32),
                                  floats(r[2]), mx::astype(r[3], mx::int32)});
   }
-  std::vector<mx::Shape> shapes{state.shape()};
-  std::vector<mx::Dtype> dtypes{mx::float32};
+  std::vector<mx::Shape> shapes;
+  std::vector<mx::Dtype> dtypes;
   if (!tree.empty()) {
     require(tree[0].shape(0) == shape.nodes && tree[4].shape() == tree[2].shape() &&
                 (tree.size() == 5 || tree[5].shape() == tree[0].shape()),
@@ -175,19 +200,20 @@ std::vector<array> recur_op(const array& state, const std::vector<array>& pendin
     shapes.insert(shapes.end(), 2, tree[1].shape());
     dtypes.insert(dtypes.end(), {tree[4].dtype(), mx::float32});
   }
-  const size_t t = 1 + pending.size();
-  return launch_several(
-      "recur", shapes, dtypes, inputs, [=](const Buffers& in, const Buffers& out) {
-        const auto records = [&](size_t i) {
-          return Records{in[i].as<float>(), in[i + 1].as<float>(), in[i + 2]};
-        };
-        Recurrence a = shape;
-        a.state = in[0].as<float>();
-        if (a.path_length) a.pending = records(1), a.path = in[4].as<int32_t>();
-        if (a.nodes) a.tree = records(t), a.parents = in[t + 3].as<int32_t>(), a.q = in[t + 4];
-        a.beta = optional_input(in, t + 5).as<float>();
-        recur(a, out[0].as<float>(), optional_input(out, 1), optional_input(out, 2).as<float>());
-      });
+  inputs.push_back(mx::astype(state, mx::float32));
+  const size_t t = pending.size();
+  const bool has_beta = tree.size() > 5;
+  const auto body = [=](const Buffers& in, const Buffers& out) {
+    const auto records = [&](size_t i) {
+      return Records{in[i].as<float>(), in[i + 1].as<float>(), in[i + 2]};
+    };
+    Recurrence a = shape;
+    if (a.path_length) a.pending = records(0), a.path = in[3].as<int32_t>();
+    if (a.nodes) a.tree = records(t), a.parents = in[t + 3].as<int32_t>(), a.q = in[t + 4];
+    if (has_beta) a.beta = in[t + 5].as<float>();
+    recur(a, out.back().as<float>(), out[0], optional_input(out, 1).as<float>());
+  };
+  return launch_several("recur", shapes, dtypes, inputs, body, 1);
 }
 
 array perturb_op(const array& logits, const array& keys, float temperature, int top_k, float top_p,
@@ -222,10 +248,10 @@ NB_MODULE(quickset_native, m) {
   m.def("instruction_set", instruction_set);
   m.def("start_threads", start_threads);
   bind_matrices(m);
-  bind_layers(m);
   bind_tapes(m);
   m.def("attention", attention_op, "queries"_a, "keys"_a, "values"_a, "parents"_a, "past"_a,
         "scale"_a, "window"_a, "sinks"_a.none(), "softcap"_a = 0.0f, "reach"_a = nanobind::none());
+  m.def("move_slots", move_slots_op);
   m.def("pack_slots", pack_slots_op);
   m.def("rope", rope_op, "x"_a, "positions"_a, "dims"_a, "traditional"_a, "base"_a.none(),
         "scale"_a, "freqs"_a.none());

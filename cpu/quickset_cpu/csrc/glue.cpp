@@ -152,6 +152,22 @@ void copy_items(const Loop& loop, int item_bytes, const void* from, void* to) {
   });
 }
 
+void dot_rows(Buffer x, int rows, int width, Buffer weight, int outputs, Buffer out) {
+  with_type(x.dtype, [&]<class T>(T) {
+    parallel_for(outputs, size_t(rows) * outputs * width, [&](size_t o) {
+      for (size_t r = 0; r < size_t(rows); ++r) {
+        const T *row = x.as<T>() + r * width, *w = weight.as<T>() + o * width;
+        Vec sums[4] = {};
+        for (int i = 0; i < width; i += 4 * kLanes)
+          for (int j = 0, at = i; j < 4; ++j, at += kLanes)
+            sums[j] = fma(load(row + at, width - at), load(w + at, width - at), sums[j]);
+        store(out.as<T>() + r * outputs + o, splat(lane_sum(sums[0] + sums[1] + sums[2] + sums[3])),
+              1);
+      }
+    });
+  });
+}
+
 void softmax(Buffer x, int rows, int width, Buffer out) {
   parallel_for(rows, size_t(rows) * width * 4, [&](size_t r) {
     static thread_local std::vector<float> buffer;

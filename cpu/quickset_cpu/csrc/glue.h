@@ -51,6 +51,8 @@ enum class Op {
 void elementwise(Op op, const Loop& loop, Buffer a, Buffer b, Buffer out);
 void copy_items(const Loop& loop, int item_bytes, const void* from, void* to);
 
+// x [rows, width] times the transpose of a small matrix that is not packed, such as a router's.
+void dot_rows(Buffer x, int rows, int width, Buffer weight, int outputs, Buffer out);
 void softmax(Buffer x, int rows, int width, Buffer out);
 // Sums x [outer, count, inner] over its middle axis.
 void sum_axis(Buffer x, int outer, int count, int inner, Buffer out);

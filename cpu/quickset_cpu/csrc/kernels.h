@@ -47,15 +47,21 @@ struct Packed {
 struct Projection {
   Packed weight;
   Buffer bias = {}, out = {};
-  int expert = 0;
+};
+
+// Which expert each row of a product goes through. Each row of x serves `fan` rows of the output.
+struct Routing {
+  const int32_t* experts = nullptr;  // null if the weights have only one
+  int fan = 1;
 };
 
 Packed narrowest(Buffer weight, Packed as_bf16);  // narrowed, if these weights allow it
 size_t packed_bytes(Packed weight);               // with room for padding and alignment
 void pack(Buffer weight, std::span<const Buffer> scales_and_biases, Packed out);
+std::span<char> packed_memory(Packed weight);  // all that `pack` writes
+void ask_for_huge_pages(Packed weight);        // discards the contents
 void unpack_rows(Packed weight, const int32_t* ids, int count, Buffer out);
-void matmul(Buffer x, int rows, std::span<const Projection> projections);
-void matmul_experts(Buffer x, int rows, const int32_t* experts, Packed weight, Buffer out);
+void matmul(Buffer x, int rows, std::span<const Projection> projections, Routing routing = {});
 
 // An 8-bit slot of keys or values: `dim` signed bytes, and then a float scale for each 64.
 constexpr int kSlotGroup = 64;
@@ -109,28 +115,11 @@ void add_norm(Buffer x, Buffer y, int rows, int width, Buffer weight, Buffer bia
 void gelu(Buffer x, int rows, int width, bool tanh, Buffer out);
 void swiglu(Buffer gate, Buffer x, size_t size, Buffer out);
 
-struct DenseBlock {
-  int width, heads, kv_heads, head_dim;
-  float eps, scale;
-  float gain;            // of the dims that turn, as in YaRN
-  Rope rope;             // with no dims, if the layer has none
-  Buffer norms[4];       // before attention and before the MLP; then any for q's and k's heads
-  Projection layers[7];  // q, k, v, attention's output, gate, up, down
-};
-
 // One sequence's share of the rows, and its cache.
 struct Segment {
   Attention shape;
   Buffer keys = {}, values = {};
 };
-
-// Runs x through the blocks, in place, until the last one has stored its keys and values. It leaves
-// that block's queries, keys and values in `heads`, as [heads + 2 * kv_heads, rows, head_dim].
-// `segments` is [block][sequence].
-void begin_blocks(std::span<const DenseBlock> blocks, Buffer x, int rows, const int32_t* positions,
-                  const float* query_factors, std::span<const Segment> segments, Buffer heads);
-void end_block(const DenseBlock& block, Buffer x, int rows, Buffer heads,
-               std::span<const Segment> segments, Buffer out);
 
 void convolve(Buffer x, Buffer history, Buffer weight, Buffer bias, const int32_t* parents,
               int nodes, int channels, int kernel_size, Buffer out);
@@ -143,7 +132,6 @@ struct Records {
 
 struct Recurrence {
   int heads, key_heads, value_dim, key_dim;
-  const float* state;
   Records pending;
   const int32_t* path;  // through the pending records
   int path_length;
@@ -154,6 +142,7 @@ struct Recurrence {
   int nodes;  // 0 to fold only
 };
 
+// The pending path is folded into `state`, in place.
 void recur(const Recurrence& shape, float* state, Buffer y, float* u);
 
 struct Sampling {

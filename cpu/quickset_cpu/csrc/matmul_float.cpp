@@ -60,12 +60,11 @@ struct Pairs {
 
 }  // namespace
 
-void multiply_floats(Buffer x, int rows, std::span<const Projection> projections) {
-  const Dtype dtype = projections[0].weight.buffer.dtype;
+void multiply_floats(const Product& product) {
+  const Dtype dtype = product.projections[0].weight.buffer.dtype;
   if constexpr (kHasPairs)
-    if (x.dtype == Dtype::bf16 && dtype == Dtype::bf16)
-      return multiply<Pairs>(x, rows, projections);
-  with_type(dtype, [&]<class W>(W) { multiply<Widened<W>>(x, rows, projections); });
+    if (product.x.dtype == Dtype::bf16 && dtype == Dtype::bf16) return multiply<Pairs>(product);
+  with_type(dtype, [&]<class W>(W) { multiply<Widened<W>>(product); });
 }
 
 }  // namespace quickset

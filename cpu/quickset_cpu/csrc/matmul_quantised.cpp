@@ -88,11 +88,11 @@ struct Quantised {
 
 }  // namespace
 
-void multiply_quantised(Buffer x, int rows, std::span<const Projection> projections) {
-  const Packed w = expanded(projections[0].weight);
-  if (w.format == Format::bytes) return multiply<Quantised<SmallBytes>>(x, rows, projections);
-  if (w.bits == 4) return multiply<Quantised<Nibbles>>(x, rows, projections);
-  multiply<Quantised<Bytes>>(x, rows, projections);
+void multiply_quantised(const Product& product) {
+  const Packed w = expanded(product.projections[0].weight);
+  if (w.format == Format::bytes) return multiply<Quantised<SmallBytes>>(product);
+  if (w.bits == 4) return multiply<Quantised<Nibbles>>(product);
+  multiply<Quantised<Bytes>>(product);
 }
 
 }  // namespace quickset

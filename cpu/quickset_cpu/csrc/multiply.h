@@ -19,90 +19,146 @@ struct Block {
   Prefetcher ahead;
 };
 
-void multiply_floats(Buffer x, int rows, std::span<const Projection> projections);
-void multiply_quantised(Buffer x, int rows, std::span<const Projection> projections);
+// The rows of the output that go through one expert. They are staged from row `first` on.
+struct Group {
+  int expert, first;
+  Tiling tiling;
+};
 
-// Lays x out as [tile][step][word][row of the tile], the order in which the steps read it.
+struct Product {
+  Buffer x;
+  std::span<const int> order;  // the rows of the output, group by group
+  int fan;
+  std::span<const Group> groups;
+  std::span<const Projection> projections;  // of one expanded format
+};
+
+void multiply_floats(const Product& product);
+void multiply_quantised(const Product& product);
+
+// Lays x out as [group][tile][step][word][row of the tile], the order in which the steps read it.
 template <class Kernel>
-const float* stage_rows(Packed w, Buffer x, Tiling tiling) {
-  static thread_local std::vector<float> all_rows, one_row;
-  const size_t words = size_t(Geometry(w).steps) * Kernel::words(w);
-  float* staged = scratch(all_rows, tiling.rows * words);
-  parallel_for(tiling.count, tiling.rows * words, [&](int t) {
-    const int first = tiling.first(t), height = tiling.height(t);
-    float* tile = staged + first * words;
-    if (height == 1) return Kernel::stage(w, x, size_t(first) * w.inputs, tile);
-    float* row = scratch(one_row, words);
+void stage_rows(Packed w, const Product& p, size_t words, float* staged) {
+  static thread_local std::vector<std::pair<int, int>> buffer;
+  auto& tiles = buffer;  // each one's first row and height
+  tiles.clear();
+  for (const Group& g : p.groups)
+    for (int t = 0; t < g.tiling.count; ++t)
+      tiles.emplace_back(g.first + g.tiling.first(t), g.tiling.height(t));
+  parallel_for(tiles.size(), 4 * p.order.size() * words, [&](int t) {
+    static thread_local std::vector<float> one_row;
+    const auto [first, height] = tiles[t];
+    float *tile = staged + first * words, *row = height == 1 ? tile : scratch(one_row, words);
     for (int r = 0; r < height; ++r) {
-      Kernel::stage(w, x, size_t(first + r) * w.inputs, row);
-      for (size_t i = 0; i < words; ++i) tile[i * height + r] = row[i];
+      Kernel::stage(w, p.x, size_t(p.order[first + r] / p.fan) * w.inputs, row);
+      for (size_t i = 0; i < words && height > 1; ++i) tile[i * height + r] = row[i];
     }
   });
-  return staged;
 }
 
-// Adds x times one panel to sums [rows][kPanel], a block of weights at a time.
+// What all panels of one projection have in common.
+struct Panels {
+  const Projection* projection;
+  Packed w;  // as it is multiplied
+  Geometry stored, geometry;
+  const char* data;
+  int block_inputs, blocks;  // of a panel
+  int lead;                  // how many panels ahead the prefetching is
+
+  explicit Panels(const Projection& p)
+      : projection(&p),
+        w(expanded(p.weight)),
+        stored(p.weight),
+        geometry(w),
+        data(panel_at(p.weight, 0)),
+        block_inputs(quickset::block_inputs(p.weight)),
+        blocks(ceil_div(w.inputs, block_inputs)),
+        lead(ceil_div(kBlockBytes, stored.panel_bytes())) {}
+
+  const char* at(int index) const { return data + index * stored.panel_bytes(); }
+};
+
+// Adds x times one panel to sums [rows][kPanel], a block of weights at a time. `later` is the panel
+// that the thread will read `lead` panels from now.
 template <class Kernel>
-void add_panel(const float* staged, Tiling tiling, const Projection& p, int panel, float* sums) {
-  const Packed w = expanded(p.weight);
-  const Geometry stored(p.weight), geometry(w);
+void add_panel(const float* staged, Tiling tiling, const Panels& p, int index, const char* later,
+               float* sums) {
+  const Packed &w = p.w, &weight = p.projection->weight;
+  const int panel_bytes = p.stored.panel_bytes();
   // Expanding takes about as long as three rows do, and so has that share of the prefetching.
-  const bool is_compact = w.format != p.weight.format;
+  const bool is_compact = w.format != weight.format;
   const int early = is_compact ? 192 / (tiling.rows + 5) : 0;
-  const int most = block_inputs(p.weight), index = p.expert * stored.panels + panel;
   const int share =
-      ceil_div((64 - early) * stored.panel_bytes(), tiling.count * geometry.panel_bytes());
+      ceil_div(int64_t(64 - early) * panel_bytes, tiling.count * p.geometry.panel_bytes());
   alignas(kLine) char block[2 * kBlockBytes];
-  Steps from{panel_at(p.weight, index), 0, index * ceil_div(w.inputs, most)};
-  for (int input = 0; input < w.inputs; input += most, ++from.block) {
-    const int inputs = std::min(most, w.inputs - input), steps = ceil_div(inputs, w.group);
-    from.count = ceil_div(inputs, p.weight.group);
-    const int bytes = from.count * stored.step_bytes;
-    Prefetcher ahead{from.data + kBlockBytes, early};
-    if (is_compact) expand(p.weight, from, block, ahead);
+  Steps from{p.at(index), 0, index * p.blocks};
+  for (int input = 0; input < w.inputs; input += p.block_inputs, ++from.block) {
+    const int inputs = std::min(p.block_inputs, w.inputs - input),
+              steps = ceil_div(inputs, w.group);
+    from.count = ceil_div(inputs, weight.group);
+    const int bytes = from.count * p.stored.step_bytes;
+    const int target = from.data - p.at(index) + std::min(kBlockBytes, panel_bytes);
+    Prefetcher ahead{target < panel_bytes ? p.at(index) + target : later + target - panel_bytes,
+                     early};
+    if (is_compact) expand(weight, from, block, ahead);
     ahead = {ahead.next + bytes * early / 64, share};
     for (int t = 0, first = 0; t < tiling.count; ++t) {
       const int height = tiling.height(t);
       const size_t words =
-          (size_t(first) * geometry.steps + input / w.group * height) * Kernel::words(w);
+          (size_t(first) * p.geometry.steps + input / w.group * height) * Kernel::words(w);
       with_height(height, [&](auto rows) {
         Kernel::template run<rows()>(w, {sums + first * kPanel, staged + words,
                                          is_compact ? block : from.data, steps, ahead});
       });
-      first += height, ahead.next += steps * geometry.step_bytes * share / 64;
+      first += height, ahead.next += steps * p.geometry.step_bytes * share / 64;
     }
     from.data += bytes;
   }
 }
 
 template <class Kernel>
-void multiply_panel(const float* staged, Tiling tiling, const Projection& p, int panel) {
-  static thread_local std::vector<float> buffer;
-  const Packed w = p.weight;
-  const int output = panel * kPanel, width = std::min(kPanel, w.outputs - output);
-  float start[kPanel] = {}, *sums = scratch(buffer, size_t(tiling.rows) * kPanel);
-  if (p.bias.data) read_floats(p.bias, output, width, start);
-  for (int r = 0; r < tiling.rows; ++r) std::memcpy(sums + r * kPanel, start, sizeof start);
-  add_panel<Kernel>(staged, tiling, p, panel, sums);
-  with_type(p.out.dtype, [&]<class T>(T) {
-    for (int r = 0; r < tiling.rows; ++r)
-      convert(sums + r * kPanel, p.out.as<T>() + size_t(r) * w.outputs + output, width);
-  });
-}
+void multiply(const Product& product) {
+  static thread_local std::vector<float> all_rows;
+  const std::vector<Panels> matrices(product.projections.begin(), product.projections.end());
+  const Packed w = matrices[0].w;
+  const size_t words = size_t(matrices[0].geometry.steps) * Kernel::words(w);
+  float* staged = scratch(all_rows, product.order.size() * words);
+  stage_rows<Kernel>(w, product, words, staged);
 
-template <class Kernel>
-void multiply(Buffer x, int rows, std::span<const Projection> projections) {
-  const Tiling tiling(rows);
-  const float* staged = stage_rows<Kernel>(expanded(projections[0].weight), x, tiling);
-  const auto panels_of = [](const Projection& p) { return ceil_div(p.weight.outputs, kPanel); };
+  struct Task {
+    const Group* group;
+    const Panels* matrix;
+    int panel, index;  // within the expert, and among all experts' panels
+  };
   int panels = 0;
-  for (const Projection& p : projections) panels += panels_of(p);
-  parallel_for(panels, size_t(rows) * panels * kPanel * projections[0].weight.inputs,
-               [&](int panel) {
-                 const Projection* p = projections.data();
-                 while (panel >= panels_of(*p)) panel -= panels_of(*p++);
-                 multiply_panel<Kernel>(staged, tiling, *p, panel);
-               });
+  for (const Panels& p : matrices) panels += p.stored.panels;
+  const int tasks = panels * product.groups.size();
+  const auto task_at = [&](int task) {
+    const Panels* p = matrices.data();
+    int panel = task % panels;
+    while (panel >= p->stored.panels) panel -= p++->stored.panels;
+    const Group* group = &product.groups[task / panels];
+    return Task{group, p, panel, group->expert * p->stored.panels + panel};
+  };
+  parallel_for(tasks, product.order.size() * panels * kPanel * w.inputs, [&](int task) {
+    static thread_local std::vector<float> buffer;
+    const Task own = task_at(task), later = task_at(std::min(task + own.matrix->lead, tasks - 1));
+    const Group* group = own.group;
+    const Panels* p = own.matrix;
+    const auto& [weight, bias, out] = *p->projection;
+    const int rows = group->tiling.rows, output = own.panel * kPanel;
+    const int width = std::min(kPanel, weight.outputs - output);
+    float start[kPanel] = {}, *sums = scratch(buffer, size_t(rows) * kPanel);
+    if (bias.data) read_floats(bias, size_t(group->expert) * weight.outputs + output, width, start);
+    for (int r = 0; r < rows; ++r) std::memcpy(sums + r * kPanel, start, sizeof start);
+    add_panel<Kernel>(staged + group->first * words, group->tiling, *p, own.index,
+                      later.matrix->at(later.index), sums);
+    const int* order = &product.order[group->first];
+    const auto at = [&](int r) { return size_t(order[r]) * p->w.outputs + output; };
+    with_type(out.dtype, [&, to = out]<class T>(T) {
+      for (int r = 0; r < rows; ++r) convert(sums + r * kPanel, to.as<T>() + at(r), width);
+    });
+  });
 }
 
 }  // namespace quickset

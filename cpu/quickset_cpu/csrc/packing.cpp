@@ -14,18 +14,6 @@ size_t float_index(int output, int input) {
   return size_t(input) * kPanel + output;
 }
 
-// Streaming gigabytes through small pages costs a page walk every 4 KB. Discards the contents.
-void ask_for_huge_pages(void* data, size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr size_t kPage = 1 << 16;  // a multiple of every common page size
-  const size_t begin = round_up(reinterpret_cast<size_t>(data), kPage);
-  const size_t end = (reinterpret_cast<size_t>(data) + bytes) / kPage * kPage;
-  if (begin >= end) return;
-  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_DONTNEED);
-  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
-
 // Calls body(output, row) for each output of a panel, with its row among all experts'.
 template <class Body>
 void for_outputs(Packed w, int panel, Body body) {
@@ -103,6 +91,21 @@ size_t packed_bytes(Packed w) {
   return kLine + panels + (w.format == Format::narrowed ? outlier_bytes(w) : 0);
 }
 
+std::span<char> packed_memory(Packed w) { return {panel_at(w, 0), packed_bytes(w) - kLine}; }
+
+// Streaming gigabytes through small pages costs a page walk every 4 KB.
+void ask_for_huge_pages(Packed w) {
+#ifdef MADV_HUGEPAGE
+  const size_t first = reinterpret_cast<size_t>(w.buffer.data), bytes = packed_bytes(w);
+  constexpr size_t kPage = 1 << 16;  // a multiple of every common page size
+  const size_t begin = round_up(first, kPage);
+  const size_t end = (first + bytes) / kPage * kPage;
+  if (begin >= end) return;
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_DONTNEED);
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
 void pack_floats(Buffer weight, Packed out, int panel, char* to) {
   with_type(weight.dtype, [&]<class T>(T) {
     constexpr int kRun = 64;  // inputs, so that what is written stays in L1
@@ -116,7 +119,6 @@ void pack_floats(Buffer weight, Packed out, int panel, char* to) {
 }
 
 void pack(Buffer weight, std::span<const Buffer> scales, Packed out) {
-  ask_for_huge_pages(out.buffer.data, packed_bytes(out));
   if (out.format == Format::narrowed) return narrow(weight, out);
   const Geometry geometry(out);
   parallel_for(out.experts * geometry.panels, packed_bytes(out), [&](int panel) {

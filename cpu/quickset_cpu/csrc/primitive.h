@@ -45,6 +45,13 @@ struct Strided {
   }
 };
 
+// What a program needs in order to join a matmul with others. Its inputs are x, the packed weights,
+// each row's expert if `fan` is set, and then any bias.
+struct Matmul {
+  Packed weight;
+  int rows, fan;
+};
+
 class Kernel : public mx::Primitive {
  public:
   // The last `updates` outputs begin as the last inputs, and are that very memory if nothing else
@@ -59,7 +66,7 @@ class Kernel : public mx::Primitive {
   const Body& body() const { return body_; }
   bool is_pure() const { return !updates_; }
 
-  std::optional<Packed> weight;  // of a matmul, which a program may join with others
+  std::optional<Matmul> matmul;
 
   void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
     Buffers in, out;

@@ -14,6 +14,8 @@ struct View {
   int64_t offset;
   Axes shape, strides;
   mx::Dtype dtype;
+
+  bool operator==(const View&) const = default;
 };
 
 // A node that exists only to be recorded.
@@ -32,21 +34,35 @@ struct Attend : StandIn {
   Attention shape;  // without what differs by sequence
 };
 
-// One sequence's share of a replay: its tree's parents, its rows, its keys, its values, its past.
-using Cached = std::tuple<array, int, array, array, int>;
+// What the programs of a replay attend to.
+struct Caches {
+  std::vector<std::tuple<array, int>> trees;  // for each sequence: its tree's parents, and its rows
+  std::vector<std::tuple<array, array, int>>
+      histories;  // keys, values and past: [program][sequence]
+};
 
 class Program {
  public:
   // Adds the calls for a node of the graph. Returns false, and adds none, for a kind that we lack.
   bool add(const array& node);
 
-  // Ends the program, with these results. Returns the arrays that it takes from outside.
-  std::vector<array> finish(const std::vector<array>& results);
+  // Ends the program, with these results. Of the arrays that it takes from outside, it keeps those
+  // that are constant, and returns the others.
+  std::vector<array> finish(const std::vector<array>& results,
+                            const std::function<bool(const array&)>& is_constant);
 
-  // Makes the node that runs a finished program on other arrays of the same shapes. If it attends,
-  // each cache's keys and values follow its results, with the new rows in them.
-  static std::vector<array> launch(const std::shared_ptr<const Program>& program,
-                                   std::vector<array> inputs, const std::vector<Cached>& caches);
+  // A finished program, and where its inputs are among a node's. kPrevious stands for the first
+  // result of the step before.
+  struct Step {
+    std::shared_ptr<const Program> program;
+    std::vector<int> sources;
+  };
+  static constexpr int kPrevious = -1;
+
+  // Makes the node that runs the steps in turn. After their results come the keys and values of the
+  // histories that they have attended to, with the new rows in them.
+  static std::vector<array> launch(std::vector<Step> steps, std::vector<array> inputs,
+                                   const Caches& caches);
 
  private:
   struct Call {
@@ -56,8 +72,8 @@ class Program {
   };
 
   struct Storage {
-    enum { input, result, temporary } kind;
-    size_t place;  // among the inputs or the results, or in bytes within the scratch memory
+    enum { input, constant, result, temporary } kind;
+    size_t place;  // among those of its kind, or in bytes within the scratch memory
     size_t bytes = 0;
   };
 
@@ -66,7 +82,7 @@ class Program {
   std::optional<View> lower_floats(const array& node);
   std::optional<View> lower_take(const array& node);
 
-  View lower_matmul(const array& node, Packed weight);
+  View lower_matmul(const array& node, Matmul product);
 
   View view_of(const array& a);
   View new_view(const mx::Shape& shape, mx::Dtype dtype);
@@ -75,10 +91,11 @@ class Program {
   View call(Body body, std::vector<View> in, const array& out);
   void copy(const View& from, const View& to);
   void place_temporaries();
-  void run(const Buffers& in, const Buffers& out, std::span<const Segment> segments) const;
+  void run(const Buffers& in, const Buffer* out, std::span<const Segment> segments) const;
 
   std::vector<Call> calls_;
   std::vector<Storage> buffers_;
+  std::vector<array> constants_;
   std::vector<mx::Shape> shapes_;  // of the results
   std::vector<mx::Dtype> dtypes_;
   size_t scratch_bytes_ = 0;

@@ -19,8 +19,6 @@ namespace {
 constexpr size_t kWorthSharing = 1 << 15;
 constexpr auto kSpin = std::chrono::milliseconds(2);  // spans the gap between two passes
 
-thread_local bool is_in_task = false;
-
 // Yields now and then, since the thread that it waits for may need this core.
 template <class Condition>
 void spin_until(Condition holds) {
@@ -63,7 +61,6 @@ class Pool {
   };
 
   void work(int self) {
-    is_in_task = true;
     try {
       for (int i = 0; i < size(); ++i) {
         Share& share = shares_[(self + i) % size()];
@@ -72,7 +69,6 @@ class Pool {
     } catch (...) {
       if (!failed_.exchange(true)) failure_ = std::current_exception();
     }
-    is_in_task = false;
   }
 
   void serve(int self) {
@@ -108,8 +104,7 @@ void start_threads(int count) {
 int thread_count() { return pool ? pool->size() : 1; }
 
 void parallel_for(int count, size_t work, const std::function<void(int)>& task) {
-  const bool may_share = thread_count() > 1 && !is_in_task;
-  if (may_share && count > 1 && work >= kWorthSharing) return pool->run(count, task);
+  if (thread_count() > 1 && count > 1 && work >= kWorthSharing) return pool->run(count, task);
   for (int i = 0; i < count; ++i) task(i);
 }
 

@@ -9,8 +9,7 @@ namespace quickset {
 int thread_count();
 
 // Runs task(0) ... task(count - 1) on the caller and the workers. `work` is a rough count of the
-// operations in all tasks together: small jobs are not worth sharing. Within a task, it runs
-// them all on that task's thread.
+// operations in all tasks together: small jobs are not worth sharing.
 void parallel_for(int count, size_t work, const std::function<void(int)>& task);
 
 // At least `size` elements of a buffer that is kept between calls, starting on a cache line.

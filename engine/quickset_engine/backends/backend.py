@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
+from typing import Protocol
 
 import mlx.core as mx
 
@@ -9,7 +10,7 @@ from ..tree import MAX_ROWS
 from .autotune import Autotuner
 from .ops import bert, packed, reference, sampling
 from .ops.attention import AttentionOp, attention
-from .ops.dense_blocks import DenseBlocks
+from .tapes import Tapes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +22,7 @@ class Traits:
     buffer_cache: int = 128 << 20  # bytes of freed buffers that are worth keeping
     fused_attention: bool = False  # it never holds a score for each head, row and key
     fused_dims: Sequence[int] = ()  # head sizes at which that holds for a chunk of over MAX_ROWS
-    fused_layers: bool = False  # `dense_blocks` beats its parts, and `move_slots` copies no buffer
+    moves_in_place: bool = False  # `move_slots` copies no buffer
     packs_weights: bool = False  # `matrix` beats MLX's own layers
     half_experts: bool = False  # MLX's own experts take 16-bit weights
     # Prefill runs the tree recurrence, so that chunks cannot change a result. Otherwise it runs
@@ -48,6 +49,13 @@ GPU = Traits(
 )
 
 
+class Packed(Protocol):
+    """A matrix in a back end's own order, which a file can keep."""
+
+    form: list[int]
+    memory: memoryview
+
+
 @dataclass(frozen=True)
 class Backend:
     """One implementation of each op. The modules of the defaults document their arguments."""
@@ -56,6 +64,8 @@ class Backend:
     traits: Traits = field(default_factory=Traits)
     fallbacks: dict[str, str] = field(default_factory=dict)  # op -> why its kernel is not in use
     autotuner: Autotuner = field(default_factory=Autotuner)
+    tapes: Tapes | None = None
+    blank_matrix: Callable[[Sequence[int]], Packed] | None = None  # if `matrix` gives `Packed` ones
 
     matrix: Callable[..., reference.Matrix] = reference.Matrix
     attention: AttentionOp = attention
@@ -63,7 +73,6 @@ class Backend:
     rope: Callable[..., mx.array] = reference.rope
     rms_norm: Callable[..., mx.array] = reference.rms_norm
     swiglu: Callable[..., mx.array] = reference.swiglu
-    dense_blocks: Callable[..., DenseBlocks] = DenseBlocks
     move_slots: Callable[..., mx.array] = reference.move_slots
     convolve: Callable[..., tuple[mx.array, mx.array]] = reference.convolve
     recur: Callable[..., tuple[mx.array, mx.array, mx.array]] = reference.recur

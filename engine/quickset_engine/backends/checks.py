@@ -11,9 +11,7 @@ import numpy as np
 from ..tree import Tree
 from .ops import packed
 from .ops.attention import AttentionMetadata
-from .ops.dense_blocks import DenseLayer
 from .ops.layout import Layout
-from .ops.reference import Matrix
 
 Op = Callable[..., Any]
 Case = Callable[[Op], Any]  # calls the op and returns an array, or several
@@ -39,10 +37,9 @@ class KernelMismatch(Exception):
 FAILURES = KernelMismatch, RuntimeError, ValueError  # MLX and its compilers raise the last two
 
 
-def check(name: str, kernel: Op, reference: Op, matrix: Op = Matrix) -> None:
-    """`matrix` makes the weights for ops that take some."""
+def check(name: str, kernel: Op, reference: Op) -> None:
     for dtype, tolerance in TOLERANCES.items():
-        for case in _cases(name, dtype, matrix):
+        for case in _cases(name, dtype):
             compare(case(kernel), case(reference), tolerance)
 
 
@@ -65,7 +62,7 @@ def _quantised_case(weight: tuple[Any, ...], x: mx.array, op: Op) -> list[mx.arr
     return [matrix.apply(x).astype(x.dtype), matrix.rows(mx.array([36, 1]))]
 
 
-def _cases(name: str, dtype: mx.Dtype, matrix: Op) -> Iterator[Case]:
+def _cases(name: str, dtype: mx.Dtype) -> Iterator[Case]:
     rng = np.random.default_rng(0)
 
     def normal(*shape: int) -> mx.array:
@@ -81,30 +78,14 @@ def _cases(name: str, dtype: mx.Dtype, matrix: Op) -> Iterator[Case]:
             yield lambda op: op(weight).apply(x[:, :1])
             yield lambda op: op(weight).rows(mx.array([[74, 0, 33]]))
             experts, chosen = normal(3, 20, 64), mx.array([[2, 0], [2, 1], [0, 2]])
-            rows = normal(3, 1, 1, 64)
-            yield lambda op: op(experts).gather(rows, chosen)
+            rows, biases = normal(3, 1, 1, 64), normal(3, 20)
+            yield lambda op: op(experts).gather(rows, chosen, biases)
             # Whole numbers that reach 127 in each group lose nothing when a kernel rounds.
             whole = mx.clip(30 * normal(5, 128), -99, 99).round()
             whole = mx.where(mx.arange(128) % 16, whole, 127)
             for group, bits, mode in QUANTISATIONS:
                 words, *scales = mx.quantize(normal(37, 128), group, bits, mode)
                 yield partial(_quantised_case, (words, tuple(scales), bits, mode), whole)
-        case "dense_blocks":
-            shapes = (48, 40), (24, 40), (24, 40), (40, 48), (70, 40), (70, 40), (40, 70)
-            layers = [(matrix(normal(n, m) / 7), normal(n) if n < 50 else None) for n, m in shapes]
-            norms = [normal(40), normal(40), normal(12), normal(12)]
-            turns = DenseLayer(layers, norms, 1e-5, 12, 0.2, (8, False, 1e4, 1.0, None), 1.25)
-            blocks = turns, turns._replace(norms=norms[:2], rope=None)
-            trees = (Layout(TREE).parents, 4), (mx.array([-1]), 1)
-            histories = [
-                (normal(1, 2, 20, 12), normal(1, 2, 20, 12), past, window)
-                for window in (8, None)
-                for past in (9, 0)
-            ]
-            args = normal(1, 5, 40), mx.array([11, 11, 12, 11, 0]), trees, histories
-            factors = 1 + normal(5, 1) / 4
-            yield lambda op: op(blocks)(*args)
-            yield lambda op: op(blocks[:1])(*args[:3], histories[:2], factors)
         case "move_slots":
             buffer = normal(1, 2, 12, 5)
             yield lambda op: op(copy.copy(buffer), 3, TREE.path(5))

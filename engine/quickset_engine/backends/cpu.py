@@ -43,7 +43,8 @@ def cpu_backend(home: Path) -> Backend:
                 f"the CPU's {name} kernel failed its check: {backend.fallbacks[name]}. Delete"
                 f" {folder}, and name another compiler in CXX. {LAST_RESORT}"
             )
-    return backend
+    tapes = None if backend.fallbacks else built.tapes
+    return replace(backend, tapes=tapes, blank_matrix=built.blank_matrix)
 
 
 def with_kernels(backend_name: str, kernels: Mapping[str, Callable[..., Any]]) -> Backend:
@@ -52,7 +53,7 @@ def with_kernels(backend_name: str, kernels: Mapping[str, Callable[..., Any]]) -
     passed: dict[str, Any] = {}
     for name, kernel in kernels.items():
         try:
-            checks.check(name, kernel, getattr(backend, name), passed.get("matrix", backend.matrix))
+            checks.check(name, kernel, getattr(backend, name))
         except checks.FAILURES as error:
             backend.fallbacks[name] = cause = one_line(error)
             log.warning("The %s kernel failed its check, so it is not used: %s", name, cause)
@@ -65,7 +66,6 @@ def traits_with(kernels: Collection[str]) -> Traits:
     return Traits(
         prefill_rows=192 if "matrix" in kernels else Traits.prefill_rows,
         fused_attention="attention" in kernels,
-        fused_layers="dense_blocks" in kernels and "move_slots" in kernels,
+        moves_in_place="move_slots" in kernels,
         packs_weights="matrix" in kernels,
-        eval_after=(1, 6),
     )

@@ -19,7 +19,7 @@ from .seal import FORMAT
 log = logging.getLogger(__name__)
 
 SEALED, PARTIAL = ".sealed", ".partial"
-LABEL = "model.txt"
+LABEL, WEIGHTS = "model.txt", "weights"
 TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# Quickset can compute all of this again.\n"
 FOLDER = re.compile(r"(\d+-[0-9a-f]{16}-)?[0-9a-f]{16}")  # format 1 had only the last part
 RECOUNT_S = 10  # other servers write here too
@@ -41,7 +41,7 @@ def folders(root: Path) -> list[Path]:
 
 
 def stored_files(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
-    """Yield the paths of a folder's blocks and snapshots, whole or partial."""
+    """Yield the paths of a folder's blocks, snapshots or packed weights, whole or partial."""
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             with suppress(FileNotFoundError):

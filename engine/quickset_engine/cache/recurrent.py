@@ -90,7 +90,7 @@ class RecurrentState:
         return {}
 
     def snapshot(self) -> Tensors:
-        """No array here is ever written in place."""
+        """A kernel writes a state in place only if nothing else refers to it."""
         self.flush()
         parts = {"history": self.history, "state": self.state}
         return {name: array for name, array in parts.items() if array is not None}

@@ -1,12 +1,12 @@
 """What the disk cache holds, for `quickset cache` and `quickset rm`."""
 
 import shutil
-from collections import defaultdict
+from collections import Counter, defaultdict
 from os import stat_result
 from pathlib import Path
 from typing import NamedTuple
 
-from .folders import LABEL, folders, remove, stored_files
+from .folders import LABEL, WEIGHTS, folders, remove, stored_files
 from .folders import remove_stale as remove_stale
 from .folders import root_under as root_under
 
@@ -19,17 +19,27 @@ class Usage(NamedTuple):
     files: int
     nbytes: int
     last_used: float
+    weights: int  # the bytes, among all, of packed weights
 
 
 def usage(home: Path) -> list[Usage]:
     """Sum up each model's files, the most recently used model first."""
     by_model: defaultdict[str, list[stat_result]] = defaultdict(list)
+    weights: Counter[str] = Counter()
     for folder in folders(root_under(home)):
-        by_model[_label(folder)] += (stat for _, stat in stored_files(folder))
+        model = _label(folder)
+        for path, stat in stored_files(folder):
+            by_model[model].append(stat)
+            weights[model] += stat.st_size if path.endswith(WEIGHTS) else 0
     found = (
-        Usage(model, len(stats), sum(s.st_size for s in stats), max(s.st_mtime for s in stats))
+        Usage(
+            model,
+            len(stats),
+            sum(s.st_size for s in stats),
+            max(s.st_mtime for s in stats),
+            weights[model],
+        )
         for model, stats in by_model.items()
-        if stats
     )
     return sorted(found, key=lambda one: -one.last_used)
 

@@ -67,6 +67,9 @@ class Stage(TreeModel):
                 raise unsplittable(checkpoint.name, one_line(error)) from error
         return stage
 
+    def holds_layer(self, index: int) -> bool:
+        return index in self.own
+
     def carry(
         self, segments: Sequence[Segment], x: mx.array, aux_layers: Collection[int]
     ) -> Hidden:

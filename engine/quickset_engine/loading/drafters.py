@@ -9,7 +9,8 @@ import mlx.core as mx
 from ..backends import Backend, Traits
 from ..checkpoints import Checkpoint
 from ..errors import LoadError
-from ..models import Model, load_model
+from ..models import Model
+from ..options import Options
 from ..scheduling.memory import Footprint
 from ..speculation.drafters import Drafter, trained
 from ..speculation.drafters.cross_vocabulary.drafter import CrossVocabularyDrafter
@@ -18,6 +19,7 @@ from ..speculation.drafters.lookup import LookupDrafter
 from ..tree import MAX_ROWS
 from . import catalog
 from .estimate import estimate
+from .packed_weights import load_packed
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +65,7 @@ def plan_drafter(
 
 
 def load_drafters(
-    plan: DrafterPlan, target: Checkpoint, model: Model, backend: Backend
+    plan: DrafterPlan, target: Checkpoint, model: Model, backend: Backend, options: Options
 ) -> list[Drafter]:
     """Load the drafters of a plan, in the order in which they run."""
     if not (draft := plan.checkpoint):
@@ -72,7 +74,7 @@ def load_drafters(
     if plan.kind:
         drafter = trained.load(plan.kind, draft, target, model, backend, plan.bits)
     else:
-        drafter = _draft_model(draft, target, backend)
+        drafter = _draft_model(draft, target, backend, options)
     log.info(
         "Drafting with %s (%s), which takes %.0f MB, and %.0f MB more for a conversation of"
         " %d tokens. --drafter changes that: to another model, lookup or none",
@@ -82,8 +84,10 @@ def load_drafters(
     return [LookupDrafter(), drafter]
 
 
-def _draft_model(draft: Checkpoint, target: Checkpoint, backend: Backend) -> Drafter:
-    if (model := load_model(draft, backend)).no_trees:
+def _draft_model(
+    draft: Checkpoint, target: Checkpoint, backend: Backend, options: Options
+) -> Drafter:
+    if (model := load_packed(draft, backend, options)).no_trees:
         raise LoadError(f"{draft.name} cannot draft trees, because {model.no_trees}")
     sizes = len(draft.tokenizer), len(target.tokenizer)
     if min(sizes) >= SAME * max(sizes):

@@ -10,7 +10,6 @@ from ..checkpoints import Checkpoint
 from ..models import Model, seam
 from ..models.attention import attend
 from ..models.build import blank_module, lazy_module
-from ..models.load import MISFITS
 from ..models.long_rope import tree_model
 from ..models.stock_model import StockModel
 
@@ -30,9 +29,9 @@ def estimate(checkpoint: Checkpoint, traits: Traits, kv_bits: int | None = None)
         tables = [m for m in module.modules() if isinstance(m, seam.EMBEDDINGS)]
         dtype = tables[0](mx.array([0])).dtype if tables else mx.bfloat16
         weights = seam.weight_bytes(module)
-        lazy = replace(traits, packs_weights=False, fused_layers=False, eval_after=())
+        lazy = replace(traits, packs_weights=False, moves_in_place=False, eval_after=())
         backend = Backend(traits=replace(lazy, half_experts=True))
-        with suppress(*MISFITS):
+        with suppress(*seam.MISFITS):
             seam.install_ops(module, backend, attend, reads_weights=False)
             model = tree_model(module, backend)
             if kv_bits:

@@ -13,7 +13,7 @@ from ..cache.folders import folder_for, remove_stale
 from ..cache.prefixes import PrefixStore
 from ..cache.setup import files_stamp, setup_key
 from ..errors import LoadError
-from ..models import Model, Segment, load_model
+from ..models import Model, Segment
 from ..models.seam import bytes_saved, unpacked_layers
 from ..models.tree_model import TreeModel
 from ..options import Options
@@ -25,6 +25,7 @@ from ..speculation.planner import Planner
 from ..tree import MAX_ROWS, Tree
 from ..vision import Family, VisionTower
 from .drafters import DrafterPlan, load_drafters
+from .packed_weights import load_packed
 from .plan import LoadPlan, describe, plan_load
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,9 @@ class LoadedModel:
         if reason := target.no_trees:
             log.warning("Serving %s by plain decoding, because %s", checkpoint.name, reason)
             plan = replace(plan, drafter=DrafterPlan())
-        plan, self.drafters = plan.settle(lambda d: load_drafters(d, checkpoint, target, backend))
+        plan, self.drafters = plan.settle(
+            lambda d: load_drafters(d, checkpoint, target, backend, options)
+        )
         self._drafter = plan.drafter
         if options.kv_bits:
             if not isinstance(target, TreeModel):
@@ -121,7 +124,7 @@ class LoadedModel:
         return ms_since(start)
 
     def _load_target(self) -> Model:
-        return load_model(self.checkpoint, self.backend)
+        return load_packed(self.checkpoint, self.backend, self.options)
 
     def _memory(self, plan: LoadPlan, weights: int, footprints: Sequence[Footprint]) -> Memory:
         """Plan the memory again, from what was loaded and for the kernels that passed."""

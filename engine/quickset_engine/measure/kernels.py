@@ -1,7 +1,6 @@
 """Checks and times every kernel on typical shapes, for when there is no model to go by."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import mlx.core as mx
 
@@ -10,7 +9,6 @@ from ..backends.backend import OPS, Backend
 from ..backends.checks import Op
 from ..backends.metal.sampling_variants import Perturb, Top
 from ..backends.metal.variants import Attention, Convolution, Fold, Recurrence, normal
-from ..backends.ops.dense_blocks import DenseLayer
 
 BF16 = mx.bfloat16
 ROWS, WIDTH, VOCAB = 8, 512, 8192
@@ -66,28 +64,20 @@ def _bound(name: str, backend: Backend) -> Op:
     _, *rest = args = _sample(name, backend)
     mx.eval([arg for arg in args if isinstance(arg, mx.array)])
     op = getattr(backend, name)
-    if name == "dense_blocks":
-        block, cache = op(*rest), normal(BF16, 1, WIDTH // 64, ROWS, 64)
-        trees = [(mx.arange(-1, ROWS - 1), ROWS)]
-        return lambda x: block(x, mx.arange(ROWS), trees, [(cache, cache, 0, None)])[0]
     return rest[0].apply if name == "matrix" else lambda x: op(x, *rest)
 
 
 def _sample(name: str, backend: Backend) -> Args:
-    def layers(count: int) -> list[tuple[Any, None]]:
-        return [(backend.matrix(normal(BF16, WIDTH, WIDTH) / 32), None)] * count
-
     x, heads = normal(BF16, 1, ROWS, WIDTH), normal(BF16, 1, WIDTH // 64, ROWS, 64)
     norm, logits = normal(BF16, WIDTH), normal(BF16, ROWS, VOCAB)
     samples: dict[str, Args] = {
-        "matrix": (x, layers(1)[0][0]),
+        "matrix": (x, backend.matrix(normal(BF16, WIDTH, WIDTH) / 32)),
         "rope": (heads, mx.arange(ROWS), 64, False, 1e4, 1.0, None),
         "rms_norm": (x, norm, 1e-5),
         "swiglu": (x, x),
         "add_norm": (x, x, norm, norm, 1e-12),
         "gelu": (x,),
         "attend_texts": (x[0], x[0], x[0], [ROWS], WIDTH // 64),
-        "dense_blocks": (x, [DenseLayer(layers(7), [norm, norm], 1e-5, 64, 0.125, None)]),
         "move_slots": (heads, 0, [0, 2, 5]),
         "perturb": (logits, mx.ones((ROWS, 2), mx.uint32), 0.8, 20, 0.9, 0.0),
         "top": (logits, 4),

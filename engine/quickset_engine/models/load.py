@@ -16,12 +16,9 @@ from .attention import attend
 from .build import lazy_module
 from .interface import Model, Segment
 from .long_rope import tree_model
+from .seam import MISFITS
 from .stock_model import StockModel
 from .tree_model import TreeModel
-
-# What a family's code raises when it meets arguments or ops that it cannot use. A fault of the
-# machine, such as a lack of memory, is none of these, and a slower form would only hide it.
-MISFITS = NotImplementedError, AssertionError, AttributeError, LookupError, TypeError, ValueError
 
 
 def load_model(
@@ -45,7 +42,18 @@ def load_model(
 
 
 def checked(model: TreeModel, checkpoint: Checkpoint) -> TreeModel:
-    """Return the model, or raise `NotImplementedError` unless its trees match stock decoding."""
+    """Return the model, or raise `NotImplementedError` unless its trees match stock decoding.
+
+    A model whose recordings are to blame goes on without them.
+    """
+    if model.replayer:
+        with suppress(NotImplementedError):
+            return _audited(model, checkpoint)
+        model.replayer.is_on = False
+    return _audited(model, checkpoint)
+
+
+def _audited(model: TreeModel, checkpoint: Checkpoint) -> TreeModel:
     try:
         dtype = _try_out(model, audit.TREE, audit.TREE)
     except NotImplementedError:

@@ -59,6 +59,8 @@ class LongRopeModel(TreeModel):
             own = {i: segment for i, segment in enumerate(segments) if sides[i] == is_long}
             for rope in self._ropes:
                 rope.is_long = is_long
+            if self.replayer:
+                self.replayer.variant = is_long
             for segment in own.values():
                 self._convert(cast(LongRopeCache, segment.cache), is_long)
             logits |= zip(own, self._forward(list(own.values()), is_long), strict=True)

@@ -7,8 +7,10 @@ Each node of the graph is a launch on a GPU. So axes go by `squeeze`, which is a
 is a gather, and elementwise steps are compiled into one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -83,8 +85,9 @@ def mamba2_mixer(m: Module, x: mx.array, view: LayerView) -> mx.array:
 def lfm2_mixer(m: Module, x: mx.array, view: LayerView) -> mx.array:
     """A convolution between two gates, with no activation and no recurrence."""
     before, after, x = mx.split(m.in_proj(x).squeeze(0), 3, axis=-1)
-    parts = [layer.windows(*rest, m.L_cache) for layer, *rest in view.segments(before * x)]
-    y = (mx.concatenate(parts).astype(mx.float32) * m.conv.weight.squeeze(-1).T).sum(axis=1)
+    like = mx.zeros((len(x), m.L_cache, x.shape[1]), x.dtype)
+    windows = view.stateful(partial(_each_segment, "windows", [m.L_cache]), like, before * x)
+    y = (windows.astype(mx.float32) * m.conv.weight.squeeze(-1).T).sum(axis=1)
     y = y + m.conv.bias if m.bias else y
     out: mx.array = m.out_proj((after * y.astype(x.dtype))[None])
     return out
@@ -111,13 +114,19 @@ def _decay(a_log: mx.array, step: mx.array) -> mx.array:
 def _convolve(view: LayerView, x: mx.array, *convolutions: Module) -> mx.array:
     """Depthwise ones side by side are one. Only a lone one may have a bias."""
     weight = mx.concatenate([conv.weight for conv in convolutions]).squeeze(-1)
-    bias = convolutions[0].get("bias")
-    parts = [layer.convolve(layout, rows, weight, bias) for layer, layout, rows in view.segments(x)]
+    settings = weight, convolutions[0].get("bias")
+    return view.stateful(partial(_each_segment, "convolve", settings), x, x)
+
+
+def _recur(view: LayerView, q: mx.array, k: mx.array, v: mx.array, *gates: mx.array) -> mx.array:
+    like = mx.zeros(v.shape, q.dtype)
+    return view.stateful(partial(_each_segment, "recur", ()), like, q, k, v, *gates)
+
+
+def _each_segment(step: str, settings: Sequence[Any], view: LayerView, *rows: mx.array) -> mx.array:
+    """Call a method of each segment's `RecurrentState`, on its own rows."""
+    parts = [getattr(state, step)(*own, *settings) for state, *own in view.segments(*rows)]
     return mx.concatenate(parts)
-
-
-def _recur(view: LayerView, *inputs: mx.array) -> mx.array:
-    return mx.concatenate([layer.recur(*rest) for layer, *rest in view.segments(*inputs)])
 
 
 def stock_prefill(

@@ -4,7 +4,7 @@ The model sees one sequence: all segments' rows, end to end. So each matmul span
 turns to its cache, it finds a `LayerView`, which takes the segments apart again.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, cast
@@ -17,6 +17,8 @@ from ..cache.kv import KeyValues
 from ..cache.tree_cache import TreeCache
 from .interface import Segment
 from .seam import Positions
+
+StatefulOp = Callable[..., mx.array]  # takes a `LayerView` and then arrays
 
 
 class Pass:
@@ -49,6 +51,7 @@ class Pass:
         self._hidden: dict[int, list[mx.array]] = {}  # for each of those, each segment's rows
         # For each array of keys in the pass, by its id: the layer that stored it.
         self.holders: dict[int, LayerView] = {}
+        self.has_outputs = bool(outputs)
         self._outputs = None if len(outputs) == len(tokens) else mx.array(outputs, mx.int32)
 
     def views(self) -> list["LayerView"]:
@@ -123,17 +126,17 @@ class LayerView:
         self.current = current
         self._members = members
         self.offset = current.positions
-        self._index = index
+        self.index = index
         self._stored: tuple[mx.array, mx.array] | None = None
 
     def of(self, members: slice) -> "LayerView":
         """The same layer, for only some of the segments."""
-        return LayerView(self.current, self._index, members)
+        return LayerView(self.current, self.index, members)
 
     def make_mask(
         self, _rows: int = 0, return_array: bool = False, window_size: int | None = None
     ) -> TreeMask:
-        layer = self.current.caches[0].layers[self._index]
+        layer = self.current.caches[0].layers[self.index]
         own = layer.window if isinstance(layer, KeyValues) else None
         return TreeMask(self.current, window_size or own)
 
@@ -150,9 +153,22 @@ class LayerView:
         for kv, layout, *rows in self.segments(*distinct, axis=2):
             kv.write(layout.start, *rows)
 
+    def stateful(self, op: StatefulOp, like: mx.array, *arrays: mx.array) -> mx.array:
+        """Run a step that reads the cache, and whose result has the shape and type of `like`.
+
+        A recording keeps `op` and calls it in every pass, so it must refer to nothing of this one.
+        """
+        return op(self, *arrays)
+
+    def recorded_attention(
+        self, q: mx.array, k: mx.array, v: mx.array, scale: float, mask: TreeMask, sinks: Any
+    ) -> mx.array | None:
+        """Return the result of attention, if a recording can take that step itself."""
+        return None
+
     def segments(self, *arrays: mx.array, axis: int = 0) -> Iterator[tuple[Any, ...]]:
         """For each segment: this layer's cache, the layout, and its rows of each array."""
-        layers = [cache.layers[self._index] for cache in self.current.caches[self._members]]
+        layers = [cache.layers[self.index] for cache in self.current.caches[self._members]]
         layouts = self.current.layouts[self._members]
         pieces = [_split(array, [layout.rows for layout in layouts], axis) for array in arrays]
         return zip(layers, layouts, *pieces, strict=True)

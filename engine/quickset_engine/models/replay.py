@@ -1,133 +1,154 @@
-"""Records a layer's graph once from mlx-lm's own code, and replays it on the back end's kernels.
+"""Runs a model's layers from recordings, on the back end's kernels.
 
 On the CPU, a node of MLX's graph costs more than a small op's arithmetic, and MLX's own ops are
-scalar loops on one thread. A replayed layer is a single node, attention included. Any other step that
-reads a cache is a hole in the recording: it runs anew in every pass, between two such nodes.
+scalar loops on one thread. A replayed layer is a single node, attention included, and a run of such
+layers is one too. Any other step that reads a cache is a hole in a recording, between two nodes.
 """
 
+import operator
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, cast
 
 import mlx.core as mx
 
-from ..backends.backend import Tapes
+from ..backends.tapes import Tapes
+from ..cache.kv import KeyValues
 from ..tree import MAX_ROWS
-from .passes import LayerView, Pass, StatefulOp, TreeMask
-from .seam import MISFITS, Positions
+from . import seam
+from .passes import LayerView, Pass
+from .recording import Recording, inputs_of, record
+
+Call = Callable[..., Any]
 
 
-Layer = Callable[..., Any]
+class Site:
+    """A layer, or a part of one, with its recordings by the shapes of their inputs."""
 
-
-class Recorder(LayerView):
-    """Stands in for a layer's cache while the layer is recorded, and stores nothing."""
-
-    def __init__(self, view: LayerView, positions: Positions, tapes: Tapes, is_last: bool) -> None:
-        vars(self).update(vars(view))
-        self.offset, self._tapes = positions, tapes
-        self.holes: list[StatefulOp] = []
-        self.slot: mx.array | None = None  # shows what the caches hold, if the tape itself attends
-        # Most chunks of a prompt need only the last layer's keys, so its attention stays apart.
-        self._may_attend = not (is_last or view.current.images)
-
-    def fused_attention(
-        self, q: mx.array, k: mx.array, v: mx.array, scale: float, mask: TreeMask, sinks: Any
-    ) -> mx.array | None:
-        is_usual = k is not v and k.shape == v.shape and q.dtype == k.dtype == v.dtype
-        if not (self._may_attend and is_usual):
-            return None
-        self._may_attend, self.slot = False, mx.zeros((1, k.shape[1], 1, k.shape[3]), k.dtype)
-        return self._tapes.attend(q, k, v, scale, mask.window or 0, sinks, mask.softcap)
-
-    def stateful(self, op: StatefulOp, like: mx.array, *arrays: mx.array) -> mx.array:
-        self.holes.append(op)
-        return self._tapes.hole(len(self.holes) - 1, arrays, like)
-
-    def segments(self, *arrays: mx.array, axis: int = 0) -> Any:
-        raise NotImplementedError("it reads its cache outside a stateful step")
-
-    def keys_and_values(self) -> None:
-        raise NotImplementedError("it reads another layer's keys")
-
-
-class Recording(NamedTuple):
-    tape: object
-    holes: Sequence[StatefulOp] = ()
-    slot: mx.array | None = None
-
-
-class ReplayedLayer:
-    """Stands between a model and one layer. One that cannot be recorded runs as it is, always."""
-
-    def __init__(self, tapes: Tapes, is_last: bool) -> None:
+    def __init__(self, module: seam.Module, layer: int | None) -> None:
+        self.module = module
+        self.layer = layer  # its index, if it is a whole one
         self.is_recordable = True
-        self.on_mlx: set[str] = set()  # the kinds of node that its recordings leave to MLX
-        self._tapes, self._is_last = tapes, is_last
-        self._recordings: dict[Hashable, Recording] = {}  # by the shapes of the inputs
+        self.recordings: dict[Hashable, Recording] = {}
         self._last_chunk: Hashable = None
 
-    def run(self, current: Pass, layer: Layer, args: Sequence[Any], kw: dict[str, Any]) -> Any:
-        given, positions = (*args, *kw.values()), current.positions
-        view = next((value for value in given if isinstance(value, LayerView)), None)
-        inputs = [value for value in given if isinstance(value, mx.array)]
-        inputs += positions.array, *(axis for axis, _ in positions.axes)
-        key = bool(current.images), *[(array.shape, array.dtype) for array in inputs]
-        if self.is_recordable and key not in self._recordings:
-            try:
-                self._keep(key, self._record(layer, given, list(kw), current), len(positions.array))
-            except MISFITS:
-                self.is_recordable = False
-        if not self.is_recordable:
-            return layer(*args, **kw)
-
-        tape, holes, slot = self._recordings[key]
-        members, caches = view.members() if view and slot is not None else [], []
-        for kv, layout in members:
-            kv.make_room(layout.start, layout.nodes, slot, slot)
-            caches.append((layout.parents, layout.rows, *kv.buffers, kv.past))
-        output, *written = self._tapes.replay(tape, inputs, lambda i, x: holes[i](view, *x), caches)
-        for index, (kv, _) in enumerate(members):
-            kv.buffers = written[2 * index : 2 * index + 2]
-        return output
-
-    def _record(
-        self, layer: Layer, given: Sequence[Any], names: Sequence[str], current: Pass
-    ) -> Recording:
-        """Run the layer on stand-ins. The last of the arguments that are `given` have `names`."""
-        inputs: list[mx.array] = []
-
-        def new_input(like: mx.array) -> mx.array:
-            inputs.append(self._tapes.hole(-1, [], like))
-            return inputs[-1]
-
-        args = [new_input(value) if isinstance(value, mx.array) else value for value in given]
-        array = new_input(current.positions.array)
-        axes = [(new_input(axis), count) for axis, count in current.positions.axes]
-        recorder = None
-        for index, value in enumerate(args):
-            if isinstance(value, LayerView) and not recorder:
-                positions = replace(current.positions, array=array, axes=axes)
-                args[index] = recorder = Recorder(value, positions, self._tapes, self._is_last)
-            elif not _is_recordable(value):
-                raise NotImplementedError(f"it takes an argument of type {type(value).__name__}")
-        count = len(args) - len(names)
-        output = layer(*args[:count], **dict(zip(names, args[count:], strict=True)))
-        if not isinstance(output, mx.array):
-            raise NotImplementedError("it passes on more than its hidden state")
-        tape, on_mlx = self._tapes.record(inputs, output)
-        self.on_mlx.update(on_mlx)
-        return Recording(tape, recorder.holes, recorder.slot) if recorder else Recording(tape)
-
-    def _keep(self, key: Hashable, recording: Recording, rows: int) -> None:
+    def keep(self, key: Hashable, recording: Recording, rows: int) -> None:
         """Keep a recording for each size of tree, but only the latest for a prompt's chunk."""
         if rows > MAX_ROWS:
-            self._recordings.pop(self._last_chunk, None)
+            self.recordings.pop(self._last_chunk, None)
             self._last_chunk = key
-        self._recordings[key] = recording
+        self.recordings[key] = recording
 
 
-def _is_recordable(argument: Any) -> bool:
-    """Say whether an argument is an input of the recording, or the same in every pass."""
-    is_plain_mask = isinstance(argument, TreeMask) and not argument.reaches
-    return is_plain_mask or argument is None or isinstance(argument, mx.array)
+class Replayer:
+    """Stands between a model and its layers. Of one that it cannot record, it records the parts."""
+
+    def __init__(self, tapes: Tapes, layers: dict[int, seam.Module], last: int) -> None:
+        self.is_on = True
+        self.variant: Hashable = None  # names whatever else the layers' arithmetic depends on
+        self.sites: list[Site] = []
+        self._tapes, self._last = tapes, last
+        self._current: Pass | None = None
+        self._ahead: deque[mx.array] = deque()  # the outputs of the layers that a chain has run
+        # The latest layer of this pass, with its recording and what a next layer would take.
+        self._before: tuple[int, Recording, list[mx.array]] | None = None
+        for index, layer in layers.items():
+            self._stand_before(layer, index)
+
+    def begin(self, current: Pass | None) -> None:
+        self._current, self._before = current if self.is_on else None, None
+        self._ahead.clear()
+
+    def once(self, x: mx.array, y: mx.array) -> mx.array:
+        """Return y, with the few steps that lead to it from x on the kernels."""
+        if x is y or not self.is_on:
+            return y
+        tape, *_ = self._tapes.record([x], y)
+        return self._tapes.replay(tape, [x], lambda _, inputs: inputs[0], (), ())[0]
+
+    def _stand_before(self, module: seam.Module, layer: int | None = None) -> None:
+        self.sites.append(site := Site(module, layer))
+        seam.wrap(module, "__call__", partial(self._call, site))
+
+    def _call(self, site: Site, stock: Call, *args: Any, **kw: Any) -> Any:
+        if self._ahead:
+            return self._ahead.popleft()
+        if not (site.is_recordable and (current := self._current)):
+            return stock(*args, **kw)
+        arguments = *args, *kw.values()
+        inputs = inputs_of(arguments, current)
+        # A chunk without logits needs only the last layer's keys, so its attention stays apart.
+        may_attend = not current.images and (current.has_outputs or site.layer != self._last)
+        key = self.variant, may_attend, *[(array.shape, array.dtype) for array in inputs]
+        rows = len(current.positions.array)
+        if not (recording := site.recordings.get(key)):
+            call = partial(_with_names, stock, list(kw))
+            if not (recording := self._record(site, call, arguments, may_attend)):
+                return stock(*args, **kw)
+            site.keep(key, recording, rows)
+        if site.layer is None or current.images or rows > MAX_ROWS or not current.has_outputs:
+            return self._replay([recording], inputs, arguments)[0]
+        return self._replay_layer(site.layer, recording, inputs, arguments)
+
+    def _record(
+        self, site: Site, call: Call, arguments: Sequence[Any], may_attend: bool
+    ) -> Recording | None:
+        current, self._current = cast(Pass, self._current), None
+        try:
+            return record(self._tapes, call, arguments, current, may_attend)
+        except seam.MISFITS:
+            site.is_recordable = False
+            for part in site.module.values():
+                if isinstance(part, dict) and part.modules()[1:]:  # type: ignore[attr-defined]
+                    self._stand_before(part)
+            return None
+        finally:
+            self._current = current
+
+    def _replay_layer(
+        self, layer: int, recording: Recording, inputs: list[mx.array], arguments: Sequence[Any]
+    ) -> mx.array:
+        """Run it with all the layers that an earlier pass has shown to follow from it directly."""
+        if self._before and recording.can_chain:
+            index, previous, expected = self._before
+            is_same = len(inputs) == len(expected) and all(map(operator.is_, inputs, expected))
+            if index + 1 == layer and previous.can_chain and is_same:
+                previous.following = recording
+        run = [recording]
+        while following := run[-1].following:
+            run.append(following)
+        output, *ahead = outputs = self._replay(run, inputs, arguments)
+        self._ahead.extend(ahead)
+        self._before = layer + len(ahead), run[-1], [outputs[-1], *inputs[1:]]
+        return output
+
+    def _replay(
+        self, run: Sequence[Recording], inputs: list[mx.array], arguments: Sequence[Any]
+    ) -> list[mx.array]:
+        current, first = cast(Pass, self._current), run[0]
+        members = list(zip(current.caches, current.layouts, strict=True))
+        stores: list[KeyValues] = []
+        for recording in run:
+            if (slot := recording.slot) is not None:
+                for cache, layout in members:
+                    stores.append(kv := cast(KeyValues, cache.layers[recording.cache]))
+                    kv.make_room(layout.start, layout.nodes, slot, slot)
+        trees = [(layout.parents, layout.rows) for layout in current.layouts] if stores else []
+        histories = [(kv.buffers[0], kv.buffers[1], kv.past) for kv in stores]
+        if run[1:]:
+            results = self._tapes.chain([own.tape for own in run], inputs, trees, histories)
+        else:
+            view = next((value for value in arguments if isinstance(value, LayerView)), None)
+            results = self._tapes.replay(
+                first.tape, inputs, lambda hole, x: first.holes[hole](view, *x), trees, histories
+            )
+        for index, kv in enumerate(stores):
+            kv.buffers = results[len(run) + 2 * index : len(run) + 2 * index + 2]
+        return results[: len(run)]
+
+
+def _with_names(call: Call, names: Sequence[str], *arguments: Any) -> Any:
+    """Call it with the last of the arguments under these names."""
+    count = len(arguments) - len(names)
+    return call(*arguments[:count], **dict(zip(names, arguments[count:], strict=True)))

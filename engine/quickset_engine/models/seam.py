@@ -15,13 +15,17 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_reduce
-from mlx_lm.models import activations, base
+from mlx_lm.models import activations, base, switch_layers
 from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from ..backends import Backend
 
 Module = Any  # mlx-lm's classes have no types
+
+# What a family's code raises when it meets arguments or ops that it cannot use. A fault of the
+# machine, such as a lack of memory, is none of these, and a slower form would only hide it.
+MISFITS = NotImplementedError, AssertionError, AttributeError, LookupError, TypeError, ValueError
 
 LINEAR = nn.Linear, nn.QuantizedLinear
 EMBEDDINGS = nn.Embedding, nn.QuantizedEmbedding
@@ -106,6 +110,9 @@ def install_ops(
         "swiglu": (activations.swiglu, backend.swiglu),
         "scaled_dot_product_attention": (base.scaled_dot_product_attention, attend),
     }
+    if backend.traits.packs_weights:  # the kernel sorts the rows by expert itself
+        swaps["_gather_sort"] = switch_layers._gather_sort, lambda x, experts: (x, experts, None)
+        swaps["_scatter_unsort"] = switch_layers._scatter_unsort, lambda x, *_: x
     for module in model.modules():
         # An activation is often a default argument in mlx-lm, and so one object for all models.
         for name, child in module.items():
@@ -122,7 +129,7 @@ def install_ops(
                 name: ours for name, (stock, ours) in swaps.items() if scope.get(name) is stock
             }
             if used := names.keys() & call.__code__.co_names:
-                swapped |= used - {"mx"}
+                swapped |= used - {"mx", "_gather_sort", "_scatter_unsort"}
                 if "mx" in used and "fast" in call.__code__.co_names:
                     swapped |= {"rope", "rms_norm"}.intersection(call.__code__.co_names)
                 rebind(module, **names)
@@ -170,8 +177,7 @@ def _use_matrix(module: Module, backend: Backend) -> None:
 
     def through_experts(_: Module, x: mx.array, indices: mx.array, **_hints: bool) -> mx.array:
         indices = mx.broadcast_to(indices, mx.broadcast_shapes(x.shape[:-2], indices.shape))
-        y = matrix.gather(x, indices)
-        return y if bias is None else y + bias[indices][..., None, :]
+        return matrix.gather(x, indices, bias)
 
     def by_head(stock: Callable[..., mx.array], x: mx.array, transpose: bool = True) -> mx.array:
         if not transpose:
@@ -183,7 +189,7 @@ def _use_matrix(module: Module, backend: Backend) -> None:
     elif isinstance(module, EXPERTS):
         override(module, __call__=through_experts)
     elif isinstance(module, LINEAR):
-        override(module, matrix=matrix, __call__=lambda _, x: matrix.apply(x, bias))
+        override(module, __call__=lambda _, x: matrix.apply(x, bias))
     else:
         override(module, __call__=staticmethod(matrix.rows), as_linear=staticmethod(matrix.apply))
     if not bits and isinstance(

@@ -13,11 +13,11 @@ from ..cache.recurrent import RecurrentState
 from ..cache.tree_cache import Layer, TreeCache
 from ..tree import Tree
 from . import seam
-from .dense_block import fuse_blocks
 from .families import adapt
 from .interface import Segment
 from .mixers import MIXERS, Mixer, stock_prefill
 from .passes import LayerView, Pass
+from .replay import Replayer
 from .rope import switch_length
 
 EMBEDDING = -1  # as an auxiliary layer: the input of the first layer
@@ -35,16 +35,18 @@ class TreeModel:
         self._backend = backend
         self._current: Pass | None = None
         self._recording: set[int] = set()  # layers whose output some pass has kept
+        self._projected: mx.array | None = None  # the head's own output in this pass
         self._deep_stack = 0  # layers to whose outputs some pass has added an image's rows
 
         if switch_length(module) and not self.switches_rope:
             raise NotImplementedError("its LongRoPE needs all layers in one process")
         adapt(module)
-        is_one_op = fuse_blocks(module, backend)
         stock = stock_caches.make_prompt_cache(module)
+        own = {i: layer for i, layer in enumerate(module.layers) if self.holds_layer(i)}
+        self.replayer = backend.tapes and Replayer(backend.tapes, own, len(stock) - 1)
         # Layers past the last cache only lead to logits, so most prefill chunks never run them.
         for index, layer in enumerate(module.layers[: len(stock) - 1]):
-            if index in backend.traits.eval_after and not is_one_op:
+            if index in backend.traits.eval_after:
                 seam.wrap(layer, "__call__", self._start)
         mixers = [(m, mix) for m in module.modules() if (mix := MIXERS.get(seam.stock_class(m)))]
         for mixer, forward in mixers:
@@ -66,6 +68,9 @@ class TreeModel:
     def num_layers(self) -> int:
         return len(self.module.layers)
 
+    def holds_layer(self, index: int) -> bool:
+        return True
+
     def quantize_caches(self) -> None:
         """From now on, keep keys and values in 8 bits."""
         for layer in self._blank:
@@ -82,10 +87,16 @@ class TreeModel:
         ):
             seam.wrap(self.module.layers[index], "__call__", partial(self._record, index))
             self._recording.add(index)
+        if self.replayer:
+            self.replayer.begin(current)
         try:
             logits = self.module(current.tokens, cache=current.views(), **self._inputs(current))
+            if self.replayer and self._projected is not None:  # some families scale or cap them
+                logits = self.replayer.once(self._projected, logits)
         finally:
-            self._current = None
+            self._current = self._projected = None
+            if self.replayer:
+                self.replayer.begin(None)
         return current.finish(logits)
 
     def footprint(self, tokens: int, rows: int) -> int:
@@ -111,7 +122,8 @@ class TreeModel:
 
     def _layer_for(self, stock: Any, knows_mixer: bool) -> Layer:
         kind, backend = type(stock), self._backend
-        slots = partial(KeyValues, move=backend.move_slots if backend.traits.fused_layers else None)
+        move = backend.move_slots if backend.traits.moves_in_place else None
+        slots = partial(KeyValues, move=move)
         if kind is stock_caches.KVCache:
             return slots()
         if kind is stock_caches.RotatingKVCache and not stock.keep:
@@ -163,7 +175,10 @@ class TreeModel:
             return head(hidden)
         self._current.record(self.num_layers, hidden)
         rows = self._current.narrow(hidden)
-        return head(rows) if rows.size else head(hidden[:, :1])[:, :0]  # some heads need a row
+        if not rows.size:
+            return head(hidden[:, :1])[:, :0]  # some heads need a row
+        self._projected = head(rows)
+        return self._projected
 
 
 def _hidden(output: Any) -> Any:

@@ -20,7 +20,7 @@ Clear = Annotated[bool, typer.Option("--clear", help="The same as the action cle
 
 
 def cache(action: Action = "show", clear: Clear = False, home: flags.Home = None) -> None:
-    """Show or clear the disk cache, from which conversations resume."""
+    """Show or clear the disk cache, which holds conversations and packed weights."""
     home = flags.parse_home(home)
     models, root = usage.usage(home), usage.root_under(home)
     total = size_text(sum(one.nbytes for one in models))
@@ -31,11 +31,11 @@ def cache(action: Action = "show", clear: Clear = False, home: flags.Home = None
             sys.exit(f"quickset: cannot clear the disk cache: {error}")
         typer.echo(f"Deleted {total} from {root}")
         return
-    table = Table("MODEL", "FILES", "SIZE", "LAST USED", box=None, pad_edge=False)
+    table = Table("MODEL", "FILES", "SIZE", "PACKED WEIGHTS", "LAST USED", box=None, pad_edge=False)
     table.columns[0].overflow = "fold"
-    for model, files, nbytes, last_used in models:
+    for model, files, nbytes, last_used, weights in models:
         when = f"{datetime.fromtimestamp(last_used):%Y-%m-%d %H:%M}"
-        table.add_row(Text(model), str(files), size_text(nbytes), when)
+        table.add_row(Text(model), str(files), size_text(nbytes), size_text(weights), when)
     if models:
         Console().print(table)
     typer.echo(f"{total} in {root}")

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-from dataclasses import replace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -12,17 +11,13 @@ from mlx_lm.models import qwen3_5
 import tiny
 from quickset_engine.backends import checks
 from quickset_engine.checkpoints import Checkpoint
-from quickset_engine.models import Segment, load_model, seam
+from quickset_engine.models import load_model, seam
 from quickset_engine.models.attention import attend
 from quickset_engine.models.build import lazy_module
-from quickset_engine.tree import Tree
 
 ALL = {"matrix", "rope", "rms_norm", "swiglu", "scaled_dot_product_attention"}
 WITHOUT = {"nemotron_h": {"rope"}}
 WITHOUT |= {family: {"swiglu"} for family in ("gemma3_text", "gpt_oss")}
-DENSE = {family: {} for family in ("llama", "qwen2", "qwen3", "ministral3", "mimo", "seed_oss")}
-DENSE |= {"smollm3": {"no_rope_layer_interval": 2}, "ernie4_5": {"use_bias": True}}
-DENSE |= {"helium": {"attention_bias": False, "mlp_bias": False}}
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -36,42 +31,6 @@ def test_no_model_gets_the_ops_of_another(checkpoint, best_backend):
     folder = Checkpoint(checkpoint("qwen3_moe"))
     seam.install_ops(lazy_module(folder), best_backend, attend)
     assert all(type(m) is seam.stock_class(m) for m in lazy_module(folder).modules())
-
-
-@pytest.mark.cpu_kernels
-@pytest.mark.parametrize("family", DENSE)
-def test_dense_layers_are_fused(checkpoint, best_backend, family):
-    """The audit at load compares them with the stock layers."""
-    calls = []
-
-    def counted(blocks):
-        op = best_backend.dense_blocks(blocks)
-        return lambda *args: calls.append(len(blocks)) or op(*args)
-
-    backend = replace(best_backend, dense_blocks=counted)
-    model = load_model(Checkpoint(checkpoint(family, **DENSE[family])), backend)
-    assert not model.no_trees
-    calls.clear()
-    model.forward([Segment(model.new_cache(), Tree.chain([0]), 1)])
-    assert calls == [model.num_layers]
-
-
-@pytest.mark.cpu_kernels
-@pytest.mark.parametrize("kv_bits", [None, 8])
-@pytest.mark.parametrize("family", ["llama", "qwen3", "ministral3"])
-def test_fused_layers_give_the_bits_of_their_parts(checkpoint, best_backend, family, kv_bits):
-    def logits(backend):
-        model = load_model(Checkpoint(checkpoint(family, dtype="bfloat16")), backend)
-        if kv_bits:
-            model.quantize_caches()
-        one, other, tree = model.new_cache(), model.new_cache(), Tree.branching(9)
-        rows = model.forward([Segment(one, tree, 9), Segment(other, Tree.chain(range(40)), 1)])
-        one.commit(tree.path(5))
-        other.commit(range(40))
-        return rows + model.forward([Segment(other, tree, 9), Segment(one, tree, 9)])
-
-    apart = replace(best_backend, traits=replace(best_backend.traits, fused_layers=False))
-    assert all(map(mx.array_equal, logits(best_backend), logits(apart)))
 
 
 @pytest.mark.cpu_kernels

@@ -36,9 +36,10 @@ class Matrix:
     def rows(self, ids: mx.array) -> mx.array:
         return self._weight[ids]
 
-    def gather(self, x: mx.array, experts: mx.array) -> mx.array:
+    def gather(self, x: mx.array, experts: mx.array, bias: mx.array | None = None) -> mx.array:
         """Multiply each of x [..., 1, inputs] by the expert that `experts` [...] names for it."""
-        return x @ self._weight[experts].swapaxes(-1, -2)
+        y = x @ self._weight[experts].swapaxes(-1, -2)
+        return y if bias is None else y + bias[experts][..., None, :]
 
 
 def move_slots(buffer: mx.array, start: int, rows: Sequence[int]) -> mx.array:
