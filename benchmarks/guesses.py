@@ -1,11 +1,11 @@
 """Where guesses are lost, and what a change to drafting gains, by replaying recorded replies.
 
-    python benchmarks/guesses.py record replies.json PROMPTS.jsonl [--quantize 4] [--temperature 0.7]
+    python benchmarks/guesses.py record replies.json PROMPTS [--quantize 4] [--temperature 0.7]
     python benchmarks/guesses.py replay replies.json [--chain]
 
 A recording has the replies, and what passes of the model and of its draft model cost. A replay runs
-the real planner and drafters against those, on a clock of its own. So it needs no pass of the model,
-and gives the same result on a busy machine. Drafters that read hidden states cannot be replayed.
+the real planner and drafters against those, on a clock of its own. So it needs no pass of the
+model, and gives the same result on a busy machine. It takes no drafter that reads hidden states.
 """
 
 import argparse
@@ -167,7 +167,8 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--chain", action="store_true")
     if (args := parser.parse_args()).action == "record":
-        return record(args)
+        record(args)
+        return
     recorded = json.loads(args.file.read_text())
     options = Options(quantize=recorded["quantize"], drafter=recorded["drafter"])
     replay(recorded, LoadedModel.load(recorded["model"], options), args.chain)

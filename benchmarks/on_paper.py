@@ -13,6 +13,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -37,7 +38,7 @@ from quickset_engine.speculation.planner import Planner
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # any will do
 MEMORY = 10_300_000_000  # of a 16 GB Mac
-CONTEXT, LONG_PROMPT = 1100, 30_000
+CONTEXT, LONG_CONTEXT, LONG_PROMPT = 1100, 8000, 30_000
 SAMPLED = Sampling(temperature=1.0, top_k=20, top_p=0.95, seed=0)
 TYPES = {mx.bfloat16: "BF16", mx.uint32: "U32"}
 
@@ -76,18 +77,23 @@ def load(folder: Path, drafts: bool) -> Engine:
     with (
         mock.patch("quickset_engine.backends.metal.tune", lambda op, *_: Tuning(op, "")),
         mock.patch("quickset_engine.models.audit.tree_error", lambda *_: 0.0),
+        mock.patch("quickset_engine.models.audit.has_same_bits", lambda *_: True),
+        mock.patch("mlx.core.array_equal", lambda *_: True),
     ):
         model = LoadedModel.load(str(folder / "target"), options, backend)
     if not drafts:
         return Engine(model)
     budget = Budget((1, 8), Costs({1: 20.0, 8: 20.0}))  # so that it chooses 8 rows
     budget.record = lambda *_: None
+    budget.pays_alone = lambda *_: True
     return Engine(model, planner=Planner(model.drafters, budget, None, False))
 
 
-def ours(folder: Path, drafts: bool, sampling: Sampling) -> Callable[[], Any]:
+def ours(
+    folder: Path, drafts: bool, sampling: Sampling, context: int = CONTEXT
+) -> Callable[[], Any]:
     engine = load(folder, drafts)
-    prompt = list(range(2000, 2000 + CONTEXT))
+    prompt = list(range(2000, 2000 + context))
     seq = engine.submit(Request(prompt, sampling=sampling, ignore_eos=True))
     while seq.is_prefilling:
         engine.step()
@@ -99,10 +105,10 @@ def ours(folder: Path, drafts: bool, sampling: Sampling) -> Callable[[], Any]:
     return step
 
 
-def stock(folder: Path) -> Callable[[], Any]:
+def stock(folder: Path, context: int = CONTEXT) -> Callable[[], Any]:
     """A step of mlx-lm's `generate_step`, greedy."""
     model, _ = utils.load_model(folder / "target", lazy=True)
-    cache, tokens = model.make_cache(), [mx.arange(CONTEXT)]
+    cache, tokens = model.make_cache(), [mx.arange(context)]
 
     def step() -> None:
         logits = model(tokens.pop()[None], cache=cache)[:, -1, :]
@@ -128,16 +134,16 @@ def per_round(start: Callable[[], Callable[[], Any]], count: Callable[..., Count
     return count(device.queued) - count(device.queued[:before])
 
 
-def idle_ms(start: Callable[[], Callable[[], Any]]) -> float:
+def idling(start: Callable[[], Callable[[], Any]]) -> str:
     device = PaperDevice()
 
-    def work() -> float:
+    def work() -> str:
         step, times = start(), []
         for _ in range(100):
-            device.idle_ms = 0.0
+            device.idle_ms, device.waits = 0.0, 0
             step()
             times.append(device.idle_ms)
-        return statistics.median(times)
+        return f"{device.waits} wait(s) with nothing queued, for {statistics.median(times):.2f} ms"
 
     return device.run(work)
 
@@ -160,33 +166,26 @@ def main() -> None:
         def plain() -> Callable[[], Any]:
             return ours(folder, False, Sampling())
 
-        def drafted(sampling: Sampling = SAMPLED) -> Callable[[], Any]:
-            return ours(folder, True, sampling)
+        def drafted(sampling: Sampling = SAMPLED, context: int = CONTEXT) -> Callable[[], Any]:
+            return ours(folder, True, sampling, context)
 
-        def moved(outputs: list[mx.array]) -> Counter[str]:
-            return count_bytes(outputs, qwen_pair.WIDTHS["vocab_size"])
-
-        mine, theirs = (
-            per_round(s, count_launches).total() for s in (plain, lambda: stock(folder))
-        )
-        print(f"Nodes that are not views, one row: {mine}, mlx-lm {theirs}: {mine / theirs:.2f}")
-        print(f"Host time with nothing queued, plain: {idle_ms(plain):.2f} ms a round")
-        print(f"Host time with nothing queued, drafted: {idle_ms(drafted):.2f} ms a round")
+        theirs = per_round(partial(stock, folder), count_launches).total()
+        print(f"Weights: {weights / 1e6:.0f} MB. A step of mlx-lm has {theirs} nodes")
+        for label, start in ("plain", plain), ("drafted", drafted):
+            nodes = per_round(start, count_launches)
+            print(f"A {label} round: {nodes.total()} nodes, {nodes.total() / theirs:.2f} steps")
+            print(f"  {idling(start)}; {dict(nodes.most_common(6))}")
         sizes = PaperDevice().run(lambda: chunks(folder))
-        print(
-            f"Chunks for {LONG_PROMPT} tokens: {len(sizes)}, of {min(sizes)} to {max(sizes)} rows"
-        )
+        print(f"{LONG_PROMPT} tokens take {len(sizes)} chunks, of up to {max(sizes)} rows")
 
         mx.disable_compile()
-        step = per_round(lambda: stock(folder), moved)["all"]
-        print(f"Weights: {weights / 1e6:.0f} MB. A plain step of mlx-lm moves {step / 1e6:.0f} MB")
-        for label, sampling in ("greedy", Sampling()), ("top-k 20, top-p 0.95", SAMPLED):
-            round_ = per_round(lambda sampling=sampling: drafted(sampling), moved)
-            print(
-                f"A drafted 8-row round, {label}: {round_['all'] / 1e6:.0f} MB,"
-                f" {round_['all'] / step:.2f} plain steps. Sampling: {round_['sampling'] / 1e6:.0f}"
-                f" MB, {round_['sampling'] / weights:.3f} of the weights"
-            )
+        for context in CONTEXT, LONG_CONTEXT:
+            step = per_round(partial(stock, folder, context), count_bytes).total()
+            print(f"At {context} tokens, a step of mlx-lm moves {step / 1e6:.0f} MB")
+            for label, sampling in ("greedy", Sampling()), ("top-k 20, top-p 0.95", SAMPLED):
+                parts = per_round(partial(drafted, sampling, context), count_bytes)
+                print(f"  A drafted 8-row round, {label}: {parts.total() / step:.2f} steps")
+                print("   ", ", ".join(f"{k} {n / 1e6:.0f} MB" for k, n in parts.most_common(8)))
 
 
 if __name__ == "__main__":

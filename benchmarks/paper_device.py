@@ -60,6 +60,7 @@ class PaperDevice:
     def __init__(self) -> None:
         self.queued: list[mx.array] = []  # all that has been handed over
         self.idle_ms = 0.0  # of the host, from a wait that empties the queue to the next work
+        self.waits = 0  # that emptied the queue
         self._idle_since: float | None = None
         self._newest: set[int] = set()
         self._started: dict[int, mx.array] = {}
@@ -87,6 +88,7 @@ class PaperDevice:
             if self._started.pop(id(array), None) is not None and array.size:
                 array[...] = self._made_up(array)
         if self._newest & set(map(id, arrays)):
+            self.waits += 1
             self._idle_since = time.perf_counter()
 
     def _made_up(self, array: mx.array) -> mx.array:
@@ -140,14 +142,13 @@ def count_launches(outputs: list[mx.array]) -> Counter[str]:
     return Counter(kind for kind in kinds if kind not in VIEWS)
 
 
-def count_bytes(outputs: list[mx.array], vocab: int) -> Counter[str]:
-    """What the graph reads and writes: "all", and of that, "sampling", which follows from logits.
+def count_bytes(outputs: list[mx.array]) -> Counter[str]:
+    """Count what the graph reads and writes, by the kind of node.
 
     A node counts each input and output once. The graph must not be compiled.
     """
     moved: Counter[str] = Counter()
     stored: dict[str, int] = {}  # a broadcast is larger than what it shows
-    sampled: set[str] = set()
 
     def size(name: str, shape: tuple[int, ...], dtype: mx.Dtype) -> int:
         return stored.get(name, math.prod(shape) * dtype.size)
@@ -157,15 +158,13 @@ def count_bytes(outputs: list[mx.array], vocab: int) -> Counter[str]:
             return
         kind, names = node["name"], [name for name, *_ in node["outputs"]]
         reads, writes = ([size(*array) for array in node[side]] for side in ("inputs", "outputs"))
-        is_sampling = any(name in sampled for name, *_ in node["inputs"])
-        if is_sampling or (kind == "QuantizedMatmul" and node["outputs"][0][1][-1] == vocab):
-            sampled.update(names)
         if kind in VIEWS:
             stored.update({name: min(n, reads[0]) for name, n in zip(names, writes, strict=True)})
             return
         total = {"Gather": 2 * writes[0], "SliceUpdate": 2 * sum(reads[1:])}.get(kind)
-        moved["all"] += (total := total or sum(reads) + sum(writes))
-        moved["sampling"] += total * is_sampling
+        if kind == "CustomKernel":
+            kind = re.sub(r"custom_kernel_|quickset_|_(b?float|int).*", "", node["arguments"][0])
+        moved[kind] += total or sum(reads) + sum(writes)
 
     mx.export_function(note, lambda _: outputs, mx.array(0))
     return moved

@@ -37,9 +37,9 @@ jobs:
         run: >-
           ./dev test tests/metal tests/engine/models tests/engine/sampling tests/engine/scheduling
           tests/engine/speculation/test_same_reply.py tests/server/cli/test_doctor.py
-      - name: Check and time the kernels at real sizes
+      - name: Fail if a kernel is wrong at real sizes, or if a row's bits depend on the tree
         if: ${{ !cancelled() }}
-        run: ./dev doctor
+        run: ./dev doctor --model smollm2-1.7b --quantize 4
       - name: Race stock mlx-lm
         if: ${{ !cancelled() }}
         run: ./dev bench --model HuggingFaceTB/SmolLM2-135M-Instruct --drafter lookup --tokens 32

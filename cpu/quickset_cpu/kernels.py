@@ -18,8 +18,8 @@ class Layout(Protocol):
     def parents(self) -> mx.array: ...
 
 
-# The engine's `AttentionMetadata`: layout, past, scale, window, sinks, softcap and reach.
-Metadata = tuple[Layout, int, float, int | None, mx.array | None, float, mx.array | None]
+# The engine's `AttentionMetadata`: layout, past, scale, window, sinks, softcap, reach and dropped.
+Metadata = tuple[Layout, int, float, int | None, mx.array | None, float, mx.array | None, int]
 
 
 class PackedMatrix:
@@ -76,7 +76,7 @@ class CpuKernels:
         return PackedMatrix(self._native, self._native.pack(weight, scales, bits, mode))
 
     def _attention(self, q: mx.array, keys: mx.array, values: mx.array, meta: Metadata) -> mx.array:
-        layout, past, scale, window, *rest = meta
+        layout, past, scale, window, *rest, _ = meta
         out: mx.array = self._native.attention(
             q, keys, values, layout.parents, past, scale, window or 0, *rest
         )

@@ -10,7 +10,7 @@ import mlx.core as mx
 from .errors import RequestError
 from .loading.loaded import LoadedModel
 from .options import Options
-from .request import Request, Stats, Update
+from .request import Request, Stats, Update, ms_since
 from .rounds import Rounds, Updates
 from .sampling.limits import Limit, MinTokens, ThoughtLimit
 from .sampling.output import OutputProcessor, StopMatcher, decoder
@@ -46,7 +46,7 @@ class Engine:
         prefix_cache = PrefixCache(model.new_store(), self.planner.catch_up, model.boundaries)
         self.scheduler = Scheduler(self.options.max_batch, model.memory, prefix_cache, model.tower)
         self._rounds = Rounds(model, self.planner, self.scheduler)
-        self._shares_passes = not model.target.no_trees
+        self._shares_passes = model.shares_passes
 
     @property
     def num_waiting(self) -> int:
@@ -146,7 +146,7 @@ class Engine:
             if chunk.seq.status is Status.RUNNING:
                 updates += self._guarded([chunk.seq], partial(self._rounds.prefill, chunk))
         if not self.num_running:
-            self._shares_passes = not self.model.target.no_trees
+            self._shares_passes = self.model.shares_passes
         return updates
 
     def write_cache(self) -> bool:
@@ -164,7 +164,13 @@ class Engine:
         self.scheduler.start_prefill(seq)
         if not seq.is_prefilling:  # it was preempted, and has found all its state again
             return []
-        chunks.append(Chunk(seq, self.model.memory, self.num_running > 1, started))
+        memory, first, is_hurried = self.model.memory, seq.num_computed, self.num_running > 1
+        if seq.images and is_hurried:
+            end = first + Chunk.rows_for(seq, memory, is_hurried)
+            if not seq.images.is_ready(first, end, seq.request.scope):
+                seq.timings.prefill_ms += ms_since(started)
+                return []
+        chunks.append(Chunk(seq, memory, is_hurried, started))
         return [(seq, update) for update in chunks[0].progress() if is_new]
 
     def _guarded(

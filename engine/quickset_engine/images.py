@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 
@@ -25,6 +25,7 @@ KNOWN_SIZES = 4096
 JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 Grid = tuple[int, int]  # rows and columns
+Detail = Literal["low", "auto", "high"]  # how many tokens an image is worth
 
 _sizes: dict[tuple[str, bytes], Grid] = {}  # so that a conversation's next turn decodes nothing
 _large = threading.Lock()  # a small file may take half a gigabyte to decode, so those take turns
@@ -33,13 +34,15 @@ _large = threading.Lock()  # a small file may take half a gigabyte to decode, so
 class Image:
     """The bytes of a file in one of the `FORMATS`. Errors call it by `name`."""
 
-    def __init__(self, data: bytes, name: str = "the image", scope: str = "") -> None:
+    def __init__(
+        self, data: bytes, name: str = "the image", scope: str = "", detail: Detail = "auto"
+    ) -> None:
         """Read the file's header. `scope` is that of the request which brings it."""
-        self.data, self.name = data, name
+        self.data, self.name, self.detail = data, name, detail
         self._size: Grid | None = None
         if len(data) > MAX_BYTES:
             raise self.refusal(f"is larger than {MAX_BYTES >> 20} MiB")
-        self.digest = hashlib.sha256(data).digest()
+        self.digest = hashlib.sha256(hashlib.sha256(data).digest() + detail.encode()).digest()
         self._key = scope, self.digest  # or the time would show that another scope had sent it
         with self._opened(data) as picture:
             self.pixels: int = picture.width * picture.height
@@ -145,18 +148,25 @@ class ImageFormat(ABC):
     def placeholders(self, size: Grid) -> str:
         """One for each row that such an image becomes, with the tags between them."""
 
+    def at(self, detail: Detail) -> Self:
+        """Return the format for images of this detail."""
+        return self
+
+    def grids_of(self, image: Image) -> list[Grid]:
+        return self.at(image.detail).grids(image.measure())
+
     def text(self, image: Image) -> str:
         """What stands for an image in a prompt."""
         size = image.measure()
         try:
-            return self.placeholders(size)
+            return self.at(image.detail).placeholders(size)
         except ValueError as error:
             raise image.refusal(f"has a shape that this model cannot take: {error}") from None
 
     def tiles(self, prompt: Sequence[int], images: Sequence[Image]) -> list[Tile]:
         places, tiles, taken = np.flatnonzero(np.equal(prompt, self.token)), [], 0
         for image in images:
-            for index, grid in enumerate(self.grids(image.measure())):
+            for index, grid in enumerate(self.grids_of(image)):
                 count = math.prod(grid)
                 run = places[taken : taken + count]
                 if len(run) < count or run[-1] - run[0] >= count:

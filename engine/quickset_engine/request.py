@@ -1,8 +1,9 @@
 """What goes into the engine and what comes out: plain values, safe to pass between threads."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 from .errors import RequestError
 from .images import Image, ImageFormat
@@ -70,6 +71,8 @@ class ModelInfo:
     sampling: Sampling  # that the model's makers recommend
     vision: ImageFormat | None = None  # if it takes images
     slow_layers: dict[str, str] = field(default_factory=dict)  # kind -> paths: they have no kernel
+    without_thinking: Mapping[str, Any] = field(default_factory=dict)  # changes to `sampling`
+    same_bits: bool = False  # a row's logits depend on neither the tree nor the batch
 
     def admit(self, request: Request) -> None:
         """Raise `RequestError` unless the model can serve the request."""

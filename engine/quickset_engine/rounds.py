@@ -37,6 +37,9 @@ class Rounds:
         ids = self._choose(seqs, plan.trees, logits)
         if queues := self._may_queue_ahead(plan):
             self._queue_ahead(seqs, ids)
+        elif self.model.backend.traits.queues_ahead and not (chunk or plan.is_queued):
+            mx.async_eval(ids)
+            self.planner.draft_ahead(plan, ids)
         choices = _wait_for(ids)
         verify_ms = ms_since(start) - draft_ms
 

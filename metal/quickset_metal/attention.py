@@ -1,19 +1,18 @@
 """Launches split-key tree attention: spans of keys side by side, and then their merge."""
 
+from bisect import bisect_right
+
 import mlx.core as mx
 
 from .launch import LANES, ceil_div, launch, padded, simd_groups
-from .tables import MAX_NODES, Layout, gap_table
+from .tables import MAX_NODES, Layout
 
 MAX_ROWS = 64
 TILE = 8  # queries per SIMD-group
 BLOCK = 16  # keys per step
-MIN_SPAN = 64  # keys
-MAX_SPANS = 128
-ENOUGH_GROUPS = 1024  # SIMD-groups to fill a GPU. More would only add partial results to merge.
 
-# The engine's `AttentionMetadata`: layout, past, scale, window, sinks, softcap and reach.
-Metadata = tuple[Layout, int, float, int | None, mx.array | None, float, mx.array | None]
+# The engine's `AttentionMetadata`: layout, past, scale, window, sinks, softcap, reach and dropped.
+Metadata = tuple[Layout, int, float, int | None, mx.array | None, float, mx.array | None, int]
 
 
 def attention_fits(queries: mx.array, keys: mx.array, values: mx.array, layout: Layout) -> bool:
@@ -22,20 +21,23 @@ def attention_fits(queries: mx.array, keys: mx.array, values: mx.array, layout: 
     return alike and dim in range(8, 257, 4) and rows <= MAX_ROWS and layout.nodes <= MAX_NODES
 
 
+def span_at(position: int) -> int:
+    """Spans lie at fixed positions, and grow slowly. attend_span.metal has the same rule."""
+    blocks = range(position // BLOCK + 1)
+    return bisect_right(blocks, position // BLOCK, key=lambda span: 4 * span + span * span // 4) - 1
+
+
 def attention(queries: mx.array, keys: mx.array, values: mx.array, meta: Metadata) -> mx.array:
-    layout, past, scale, window, sinks, *_ = meta
+    layout, past, scale, window, sinks, *_, dropped = meta
     _, heads, rows, dim = queries.shape
     if keys.dtype == mx.int8:
         keys, values = keys.view(mx.uint32), values.view(mx.uint32)
     _, kv_heads, capacity, width = keys.shape
-    first, end = max(0, past + 1 - window) if window else 0, past + layout.nodes
-    # The heads that share keys, times the rows, make one list of queries.
+    length = dropped + past
+    first, end = max(dropped, length + 1 - window) if window else dropped, length + layout.levels
+    # The rows, times the heads that share keys, make one list of queries.
     tiles = ceil_div(heads // kv_heads * rows, TILE)
-    # A span's partial results grow with the queries. They stay under half of what it reads.
-    shortest = max(MIN_SPAN, 4 * TILE * tiles)
-    wanted = min(MAX_SPANS, ceil_div(ENOUGH_GROUPS, kv_heads * tiles))
-    span = max(shortest, BLOCK * ceil_div(end - first, BLOCK * wanted))
-    spans = ceil_div(end - first, span)
+    spans = span_at(end - 1) + 1 - span_at(first)
 
     sums, peaks, totals = launch(
         "attend_span",
@@ -51,13 +53,14 @@ def attention(queries: mx.array, keys: mx.array, values: mx.array, meta: Metadat
             "queries": queries,
             "keys": keys,
             "values": values,
-            "gaps": gap_table(layout.tree, layout.start, layout.two_way),
+            "paths": layout.paths,
             "rows": rows,
-            "nodes": layout.nodes,
+            "levels": layout.levels,
             "capacity": capacity,
             "first": first,
+            "dropped": dropped,
             "past": past,
-            "span": span,
+            "first_span": span_at(first),
             "spans": spans,
             "window": min(window or end, end),
             "scale": float(scale),

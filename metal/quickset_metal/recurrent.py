@@ -83,7 +83,7 @@ def _recur(
     """What is absent is never read. An array of its type stands in, so one build serves all."""
     heads, value_dim, key_dim = state.shape
     visits = visit_table(parents or (-1,))
-    old_g, old_u, old_k, path = pending or (g, v, k, visits)
+    old_g, old_u, old_k, path = pending or (g, state, k, visits)
     return launch(
         "recur",
         {

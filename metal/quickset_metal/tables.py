@@ -6,7 +6,6 @@ from typing import Protocol
 
 import mlx.core as mx
 import numpy as np
-from numpy.typing import NDArray
 
 from .launch import MIN_SIZE
 
@@ -18,35 +17,22 @@ KEPT = 64  # tables of each kind: one for every sequence of the largest batch
 class Tree(Protocol):
     @property
     def parents(self) -> tuple[int, ...]: ...
-    @property
-    def depths(self) -> list[int]: ...
-    @property
-    def ancestors(self) -> NDArray[np.bool_]: ...
-    def __hash__(self) -> int: ...
 
 
 class Layout(Protocol):
     @property
     def tree(self) -> Tree: ...
     @property
-    def start(self) -> int: ...
+    def levels(self) -> int: ...
     @property
     def nodes(self) -> int: ...
     @property
-    def two_way(self) -> bool: ...
+    def paths(self) -> mx.array: ...
 
 
 @lru_cache(KEPT)
 def parent_table(parents: tuple[int, ...]) -> mx.array:
     return _table(parents)
-
-
-@lru_cache(KEPT)
-def gap_table(tree: Tree, start: int, two_way: bool) -> mx.array:
-    """[rows, nodes]: how many positions each node lies before a row, or -1 if off its path."""
-    depths = np.array(tree.depths)
-    gaps = depths[start:, None] - depths
-    return _table(gaps.clip(0) if two_way else np.where(tree.ancestors[start:], gaps, -1))
 
 
 @lru_cache(KEPT)
@@ -73,7 +59,7 @@ def visit_table(parents: tuple[int, ...]) -> mx.array:
     return _table(visits)
 
 
-def _table(values: Sequence[object] | NDArray[np.int_]) -> mx.array:
+def _table(values: Sequence[object]) -> mx.array:
     """Padded on the host, where that costs no launch."""
     flat = np.asarray(values, np.int32).ravel()
     return mx.array(np.resize(flat, MIN_SIZE) if flat.size < MIN_SIZE else flat)

@@ -1,6 +1,7 @@
 """A server's life: take the port, load the model, serve, drain, save."""
 
 import asyncio
+import errno
 import gc
 import logging
 import math
@@ -49,6 +50,10 @@ def serve(config: Config, find: FindModels | None = None, fault: Fault = lambda:
         listener = socket.socket(family, kind, socket.IPPROTO_TCP)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         _require_a_key_if_exposed(config, str(address[0]))
+        with socket.socket(family, kind) as probe:  # BSD would bind beside a wildcard's listener
+            probe.settimeout(1)
+            if config.port and not probe.connect_ex(address):
+                raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
         listener.bind(address)
 
     # Or each full collection walks all that was imported, in mid-round. A model stays collectable.

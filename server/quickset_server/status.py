@@ -33,6 +33,7 @@ class Status:
             "drafter": info.drafter,
             "kernels": info.kernels,
             "kernel_fallbacks": info.fallbacks,
+            "same_bits": info.same_bits,
             "slow_layers": info.slow_layers,
             "models": [*map(self._condition, self._host.models.values())],
         }

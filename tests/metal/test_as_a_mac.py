@@ -5,6 +5,7 @@ import json
 import re
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import mlx.core as mx
 import narrow
@@ -21,6 +22,7 @@ from quickset_engine.backends.metal.variants import Fold
 from quickset_engine.loading import loaded
 from quickset_engine.measure.benchmark import Benchmark
 from quickset_engine.measure.stock import Stock
+from quickset_engine.speculation.drafters.trained import frequent
 from quickset_server.cli.bench import bench
 from quickset_server.config import Config
 from servers import server_thread
@@ -207,3 +209,48 @@ def test_a_refused_fused_kernel_leaves_prefill_to_mlx(checkpoint, make_engine, m
     engine = make_engine(checkpoint(head_dim=64), drafter="none")
     assert "no fused kernel" in engine.info.fallbacks["prefill"]
     assert len(run(engine, PROMPT, max_tokens=2, ignore_eos=True)[0]) == 2
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), QWEN_PRESET], ids=["greedy", "sampled"])
+def test_drafting_ahead_guesses_what_drafting_afterwards_does(pair, make_engine, sampling):
+    target, drafter = pair(mx.float32)
+    engine = make_engine(target, drafter=drafter, rows=5)
+    fields = {"sampling": sampling, "max_tokens": 14, "ignore_eos": True}
+    reply = run(engine, PROMPT[:9], **fields)[0]
+    block, steps = engine.model.drafters[-1], []
+    step = block.step
+
+    def noting(asks):
+        step(asks)
+        ((seq, (root,)),) = asks
+        guesses = [guess[:2] for guess in root.offers[-1][1]()]
+        steps.append((block.is_queued(seq), len(seq.reply), guesses))
+
+    def guessed():
+        """A partly right prediction makes paths long, and not the tree's first rows."""
+        steps.clear()
+        run(engine, PROMPT[:9], prediction=[*reply[:6], 7, *reply[7:]], **fields)
+        return steps[:]
+
+    block.step = noting
+    ahead = guessed()
+    engine.planner.draft_ahead = lambda *_: None
+    afterwards = {length: guesses for _, length, guesses in guessed()}
+    assert [is_queued for is_queued, *_ in ahead] == [False, *[True] * (len(ahead) - 1)]
+    shared = [(guesses, afterwards[length]) for _, length, guesses in ahead if length in afterwards]
+    assert 2 < len(shared) < 10
+    for ours, expected in shared:
+        assert dict(ours) == pytest.approx(dict(expected), abs=1e-4)
+
+
+def test_a_drafter_has_the_whole_head_only_for_text_with_rare_tokens(
+    pair, make_engine, monkeypatch
+):
+    monkeypatch.setattr(frequent, "LEAST_VOCAB", 0)
+    monkeypatch.setattr(frequent, "KEPT", 100)
+    target, drafter = pair(mx.float32)
+    model = make_engine(target, drafter=drafter, quantize=4, rows=4).model
+    hidden = mx.random.normal((1, 2, 64))
+    cut, whole = (model.drafters[-1]._head(hidden, [SimpleNamespace(tokens=[t])]) for t in (5, 200))
+    assert mx.array_equal(whole, model.target.head(hidden))
+    assert mx.allclose(cut, whole[..., :100], atol=1e-5)

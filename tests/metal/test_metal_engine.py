@@ -1,5 +1,6 @@
 """The Metal kernels in an engine: whole replies, and the choice between kernel and reference."""
 
+import itertools
 import shutil
 from collections import Counter
 
@@ -101,8 +102,8 @@ def test_a_wrong_kernel_falls_back(make_engine, checkpoint, launches, edit_kerne
 @pytest.mark.parametrize(
     ("file", "old", "new"),
     [
-        ("attend_span.metal", "gap >= 0 &&", "slot + i < end &&"),
-        ("attend_span.metal", "gap < window", "gap <= window"),
+        ("attend_span.metal", "is_shared || turn == row", "true"),
+        ("attend_span.metal", "- i < window", "- i <= window"),
         ("merge_spans.metal", "sinks[query / rows]", "sinks[0]"),
         ("convolve.metal", "ancestor = parents[ancestor]", "ancestor--"),
         ("recur.metal", "path[taken]", "taken"),
@@ -124,17 +125,17 @@ def test_the_trial_notices(edit_kernel, file, old, new):
     assert "differs" in trial.failure
 
 
-def test_doctor_shows_each_variant_and_where_it_loses(checkpoint, home, monkeypatch):
+def test_doctor_shows_each_variant_and_its_times(checkpoint, home, monkeypatch):
     monkeypatch.setattr(diagnostics, "load_backend", loaded.load_backend)
     monkeypatch.setattr(diagnostics, "ROW_COUNTS", (1,))
     monkeypatch.setattr(kernels, "METAL_VARIANTS", [("fold", Fold((2, 4, 32), 1, BF16))])
     monkeypatch.setattr(autotune, "race", lambda _, __, args: autotune.Timing(len(args), 3.0))
     sections = diagnostics.examine(checkpoint("qwen3_5"), Options(home=home))
-    lines = [line for section in sections for line in section.lines]
+    lines = [line for section in itertools.islice(sections, 3) for line in section.lines]
     text = "\n".join(" ".join(line.text.split()) for line in lines)
     assert "fold (2/1 heads of 4x32, bfloat16): ok\n3 rows 2.000 ms, reference 3.000 ms\n" in text
     assert "recur (Gated DeltaNet, 4/2 heads of 16x32, float32): ok" in text
-    assert "8 rows 8.000 ms, reference 3.000 ms; slower, so not used" in text
+    assert "8 rows 8.000 ms, reference 3.000 ms\n" in text  # pinned, so used although slower
     assert not any(line.is_fault for line in lines)
 
 

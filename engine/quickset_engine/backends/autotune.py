@@ -75,6 +75,7 @@ class Autotuner:
 
     done: dict[Variant, Tuning] = field(default_factory=dict)
     is_open: bool = True
+    is_pinned: bool = False  # a kernel that is right runs at every size, since rounding differs
     last_calls: list[Callable[[], object]] = field(default_factory=list)  # that loading never makes
 
     def close(self) -> None:

@@ -32,6 +32,9 @@ class Traits:
     fast_select: bool = False  # `mx.where` is no slower than adding
     queues_ahead: bool = False  # in plain decoding, the next pass is queued before this one ends
     stock_is_fast: bool = False  # mlx-lm alone is a rival worth racing
+    joins_projections: bool = False  # a launch is dear, so matrices of one input become one
+    can_pin_bits: bool = False  # rounding goes by the rows of a pass, unless the model is pinned
+    most_pairs: int = 1 << 62  # of rows and keys in a chunk, beyond which a watchdog may end it
 
 
 GPU = Traits(
@@ -46,6 +49,8 @@ GPU = Traits(
     fast_select=True,
     queues_ahead=True,
     stock_is_fast=True,
+    joins_projections=True,
+    most_pairs=1 << 25,
 )
 
 

@@ -11,11 +11,13 @@ from importlib.metadata import version
 from pathlib import Path
 
 import mlx.core as mx
+import psutil
 
 import quickset_cpu
 import quickset_metal
 from quickset_cpu.cores import usable_cores
 
+AMPLY_FREE = 4 << 30
 SOURCES = [
     Path(__file__).parents[1],
     *map(Path, [*quickset_cpu.__path__, *quickset_metal.__path__]),
@@ -60,6 +62,17 @@ def safe_memory() -> int:
         with suppress(OSError, ValueError):
             total = min(total, int(Path("/sys/fs/cgroup", limit).read_text()))
     return int(0.75 * total)
+
+
+def room_for_prefixes(held: int, is_limited: bool) -> int:
+    """Return the bytes that cached prefixes may take now, given that they hold so many.
+
+    They leave a fifth of the memory available. On a desktop's shared memory they also keep to an
+    eighth of it, unless the user has set a limit.
+    """
+    memory = psutil.virtual_memory()
+    room = held + memory.available - min(memory.total // 5, AMPLY_FREE)
+    return int(max(0, room if is_limited or on_cpu() else min(room, memory.total // 8)))
 
 
 def limit_memory(limit: int, buffer_cache: int, wire: bool) -> None:

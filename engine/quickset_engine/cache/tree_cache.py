@@ -30,15 +30,19 @@ class TreeCache:
         self._rows = rows
         self._aux_states.append(aux_states)
 
+    def aux_states(self, subscriber: Subscriber) -> mx.array:
+        """Return a subscriber's hidden states of all rows that await their verdict."""
+        index = list(self.subscribers).index(subscriber)
+        return mx.concatenate([of_pass[index] for of_pass in self._aux_states])
+
     def commit(self, path: Sequence[int]) -> None:
         if not self.rows:
             return
         accepted = Accepted(path)
         for layer in self.layers:
             layer.commit(accepted)
-        for index, subscriber in enumerate(self.subscribers if path else ()):
-            hidden = mx.concatenate([aux_states[index] for aux_states in self._aux_states])
-            subscriber.queued.append(hidden[accepted.rows])
+        for subscriber in self.subscribers if path else ():
+            subscriber.queued.append(self.aux_states(subscriber)[accepted.rows])
         self.length += len(path)
         self._rows, self._aux_states = 0, []
 

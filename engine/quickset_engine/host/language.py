@@ -1,6 +1,7 @@
 """A served language model: its engine while it is loaded, and the jobs that it has admitted."""
 
 import logging
+import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from ..backends import machine
 from ..checkpoints import Checkpoint
 from ..checkpoints.locating import offline
 from ..engine import Engine
@@ -25,6 +27,7 @@ from .served import Job, ServedModel, Updates
 log = logging.getLogger(__name__)
 
 SAVE_EVERY_S = 30
+TEND_EVERY_S = 2.0
 STARTING_S = 0.2  # between two steps; a further choice compiles its grammar as it starts
 COUNTS = "preemptions", "disk_tokens", "disk_read", "disk_written", "disk_errors"  # in `Stats`
 
@@ -35,7 +38,7 @@ class LanguageModel(ServedModel[Request]):
         self.engine: Engine | None = None
         self.stats: Stats | None = None  # as of the last step, while it is loaded
         self.disk_bytes = 0.0, 0  # when it last counted the disk cache of all models, and the count
-        self._next_save = 0.0
+        self._next_save = self._next_tending = 0.0
         self.counts = self._earlier_counts = dict.fromkeys(COUNTS, 0)  # over all loads
         self._plan: LoadPlan | None = None
         self._queue = FairQueue(self.options.max_batch)
@@ -156,6 +159,17 @@ class LanguageModel(ServedModel[Request]):
             if self.kept != kept:
                 self._report()
 
+    def tend(self) -> None:
+        """Let cached prefixes give way to the machine's other programs."""
+        self.tend_every_s = TEND_EVERY_S if self.kept else math.inf
+        if self.engine and time.monotonic() >= self._next_tending:
+            scheduler, kept = self.engine.scheduler, self.kept
+            scheduler.most_cached = machine.room_for_prefixes(kept, bool(self.options.memory))
+            self.allow(scheduler.limit)
+            if self.kept < kept:
+                machine.free_memory()
+            self._next_tending = time.monotonic() + TEND_EVERY_S / 2
+
     def write_cache(self) -> bool:
         """Write one file of the disk cache. Return False if none was due."""
         if has_written := bool(self.engine and self.engine.write_cache()):
@@ -188,7 +202,7 @@ class LanguageModel(ServedModel[Request]):
         longest = len(request.prompt) + (request.max_tokens or memory.capacity)
         nbytes = memory.needed(min(longest, memory.capacity))
         if request.images and isinstance(family := self.info.vision, Family):
-            grids = [grid for image in request.images for grid in family.grids(image.measure())]
+            grids = [grid for image in request.images for grid in family.grids_of(image)]
             nbytes += family.tower_bytes(grids, traits)
         return nbytes
 

@@ -73,7 +73,7 @@ def drafter_for(model: str) -> str | None:
     return next(iter(drafters_for(model)), None)
 
 
-def preset_for(model: str) -> Mapping[str, float]:
+def preset_for(model: str) -> Mapping[str, Any]:
     """Return the sampling that the model's makers recommend, as generation_config.json has it."""
     return dict(_DATA["presets"].get(_entry(model).get("preset"), {}))
 

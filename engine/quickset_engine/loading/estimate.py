@@ -29,7 +29,13 @@ def estimate(checkpoint: Checkpoint, traits: Traits, kv_bits: int | None = None)
         tables = [m for m in module.modules() if isinstance(m, seam.EMBEDDINGS)]
         dtype = tables[0](mx.array([0])).dtype if tables else mx.bfloat16
         weights = seam.weight_bytes(module)
-        lazy = replace(traits, packs_weights=False, moves_in_place=False, eval_after=())
+        lazy = replace(
+            traits,
+            packs_weights=False,
+            moves_in_place=False,
+            joins_projections=False,
+            eval_after=(),
+        )
         backend = Backend(traits=replace(lazy, half_experts=True))
         with suppress(*seam.MISFITS):
             seam.install_ops(module, backend, attend, reads_weights=False)

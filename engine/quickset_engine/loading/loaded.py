@@ -55,6 +55,7 @@ class LoadedModel:
                 raise LoadError(f"--kv-bits cannot go with {checkpoint.name}, because {reason}")
             target.quantize_caches()
             self.time_pass(2)  # so that the kernels meet such slots before any request does
+        same_bits = self._pin()
         backend.autotuner.close()
 
         holders: list[Model | Drafter] = [target, *self.drafters]
@@ -79,12 +80,18 @@ class LoadedModel:
             fallbacks=backend.fallbacks,
             vision=family,
             slow_layers=slow,
+            same_bits=same_bits,
         )
         self.row_counts = range(1, MAX_ROWS + 1)
         self.special = {i for i, t in self.tokenizer.added_tokens_decoder.items() if t.special}
         # Where messages end, files are cut, and state that cannot be trimmed has its snapshots.
         self._is_trimmable = all(holder.is_trimmable for holder in holders)
         self.boundaries: set[int] = self.special | self.tokenizer.eos_token_ids
+
+    @property
+    def shares_passes(self) -> bool:
+        """Whether a prompt's chunk may ride in a round's pass."""
+        return not (self.target.no_trees or self.backend.autotuner.is_pinned)
 
     @staticmethod
     def load(name: str, options: Options, backend: Backend | None = None) -> "LoadedModel":
@@ -122,6 +129,19 @@ class LoadedModel:
         (logits,) = self.target.forward([Segment(self.target.new_cache(), tree, rows)])
         mx.eval(self.backend.top(logits, 1)[0])
         return ms_since(start)
+
+    def _pin(self) -> bool:
+        """Return whether a row's logits are independent of the tree and the batch."""
+        target, backend = self.target, self.backend
+        if not isinstance(target, TreeModel):
+            return False
+        if not backend.traits.can_pin_bits:
+            return bool(backend.tapes)
+        if not (self.drafters and target.is_whole):
+            return False
+        if not (is_pinned := target.pin()):
+            log.warning("On this machine, a near-tie in a reply can depend on the size of a tree")
+        return is_pinned
 
     def _load_target(self) -> Model:
         return load_packed(self.checkpoint, self.backend, self.options)

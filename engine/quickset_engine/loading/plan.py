@@ -131,8 +131,9 @@ def plan_load(name: str, options: Options, traits: Traits | None = None) -> Load
 def describe(checkpoint: Checkpoint, options: Options) -> ModelInfo:
     """Say enough to prepare a request, on any thread. A load settles drafter and capacity."""
     context = options.context or checkpoint.context
-    sampling = recommended(checkpoint.folder, catalog.preset_for(checkpoint.name))
-    vision = image_format(checkpoint)
-    return ModelInfo(
+    preset = catalog.preset_for(checkpoint.name)
+    sampling, vision = recommended(checkpoint.folder, preset), image_format(checkpoint)
+    info = ModelInfo(
         checkpoint.name, "", context, context, checkpoint.vocab, "", {}, sampling, vision
     )
+    return replace(info, without_thinking=preset.get("without_thinking", {}))

@@ -55,6 +55,7 @@ def _attend(
         if images and (images.two_way == "all" or (images.two_way and window)):
             layout = Layout(layout.tree, two_way=True)
         reach = reaches[index] if reaches else None
-        meta = AttentionMetadata(layout, kv.past, scale, window, sinks, softcap, reach)
+        dropped = current.caches[index].length - kv.past
+        meta = AttentionMetadata(layout, kv.past, scale, window, sinks, softcap, reach, dropped)
         outputs.append(current.backend.attention(q, kv.buffers[0], kv.buffers[-1], meta))
     return mx.concatenate(outputs, axis=2)

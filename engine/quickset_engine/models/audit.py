@@ -49,12 +49,23 @@ def tree_error(speculating: Model, plain: Model, enough: float = math.inf) -> fl
     return least
 
 
+def has_same_bits(model: Model) -> bool:
+    """Say whether rows get the same logits alone, in a tree, and beside another sequence's tree."""
+    alone = _decode(model, [(Tree.chain([TREE.tokens[row]]), (0,)) for row in PATH], 0)
+    crowds = (_decode(model, [(TREE, PATH)], 0, beside) for beside in (0, 7, 26))
+    return all(mx.array_equal(alone, logits) for logits in crowds)
+
+
 def tolerance(dtype: mx.Dtype, bits: int | None) -> float:
     """Of `tree_error`. Rounding alone gives a few hundredths in 16 bits, or quantised."""
     return 2e-3 if dtype == mx.float32 and not bits else 0.1
 
 
-def _decode(model: Model, rounds: Sequence[tuple[Tree, Sequence[int]]], shift: int) -> mx.array:
+def _decode(
+    model: Model, rounds: Sequence[tuple[Tree, Sequence[int]]], shift: int, beside: int = 0
+) -> mx.array:
+    """Return the logits along the paths. Each round has so many rows `beside` it."""
+
     def shifted(tree: Tree) -> Tree:
         return Tree(tuple(token + shift for token in tree.tokens), tree.parents)
 
@@ -62,7 +73,8 @@ def _decode(model: Model, rounds: Sequence[tuple[Tree, Sequence[int]]], shift: i
     model.forward([Segment(cache, shifted(Tree.chain(PROMPT)), outputs=0, is_prefill=True)])
     cache.commit(range(len(PROMPT)))
     for tree, path in [*rounds, (Tree.chain([AFTER]), (0,))]:
-        (logits,) = model.forward([Segment(cache, shifted(tree), len(tree))])
+        others = [Segment(model.new_cache(), Tree.branching(beside), beside)] if beside else []
+        *_, logits = model.forward([*others, Segment(cache, shifted(tree), len(tree))])
         rows.append(logits[mx.array(list(path))].astype(mx.float32))
         mx.eval(rows)
         cache.commit(path)

@@ -8,7 +8,7 @@ is a gather, and elementwise steps are compiled into one.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -62,11 +62,12 @@ def _gated_delta_rule(
     rows, rms_norm = len(qkv), view.current.backend.rms_norm
     q, k, v = mx.split(qkv, [m.key_dim, 2 * m.key_dim], axis=-1)
     # Unit length for both, and the readout's scale on q.
-    scale = m.head_k_dim**-0.5
-    q, k = (rms_norm(p.reshape(rows, m.num_k_heads, -1), None, 1e-6 * scale**2) for p in (q, k))
-    v = v.reshape(rows, m.num_v_heads, -1).astype(mx.float32)
+    dim, eps = m.head_k_dim, 1e-6 / m.head_k_dim
+    q = rms_norm(q.reshape(rows, -1, dim), _filled(dim, 1 / dim, q.dtype), eps)
+    k = rms_norm(k.reshape(rows, -1, dim), _filled(dim, dim**-0.5, k.dtype), eps)
+    v = v.reshape(rows, m.num_v_heads, -1)
     g, beta = _delta_gates(a.squeeze(0), b.squeeze(0), m.A_log, m.dt_bias)
-    return _recur(view, q * scale**2, k * scale, v, g, 2 * beta if doubles_beta else beta)
+    return _recur(view, q, k, v, g, 2 * beta if doubles_beta else beta)
 
 
 def mamba2_mixer(m: Module, x: mx.array, view: LayerView) -> mx.array:
@@ -105,6 +106,11 @@ def _mamba_gates(
 ) -> list[mx.array]:
     step = mx.clip(mx.logaddexp(dt.astype(mx.float32) + bias, 0), least, most)
     return [step[..., None] * x, _decay(a_log, step)]
+
+
+@cache
+def _filled(size: int, value: float, dtype: mx.Dtype) -> mx.array:
+    return mx.array([value] * size, dtype)
 
 
 def _decay(a_log: mx.array, step: mx.array) -> mx.array:

@@ -12,11 +12,13 @@ from ..cache.kv import KeyValues
 from ..cache.recurrent import RecurrentState
 from ..cache.tree_cache import Layer, TreeCache
 from ..tree import Tree
-from . import seam
+from . import audit, seam
 from .families import adapt
 from .interface import Segment
+from .joined import join_projections
 from .mixers import MIXERS, Mixer, stock_prefill
 from .passes import LayerView, Pass
+from .pinning import PinnedMatmuls
 from .replay import Replayer
 from .rope import switch_length
 
@@ -41,6 +43,8 @@ class TreeModel:
         if switch_length(module) and not self.switches_rope:
             raise NotImplementedError("its LongRoPE needs all layers in one process")
         adapt(module)
+        self._joined = join_projections(module) if backend.traits.joins_projections else []
+        self.pinned: PinnedMatmuls | None = None
         stock = stock_caches.make_prompt_cache(module)
         own = {i: layer for i, layer in enumerate(module.layers) if self.holds_layer(i)}
         self.replayer = backend.tapes and Replayer(backend.tapes, own, len(stock) - 1)
@@ -60,9 +64,9 @@ class TreeModel:
         heads = [m for name, m in named.items() if name.split(".")[-1] == "lm_head"]
         # The embedding and the head, for drafters that borrow them.
         self.embed: Callable[[mx.array], mx.array] = tables[0]
-        self.head: Callable[[mx.array], mx.array] = heads[0] if heads else tables[0].as_linear
-        owner, method = (heads[0], "__call__") if heads else (tables[0], "as_linear")
-        seam.wrap(owner, method, self._project)
+        self.head_owner, method = (heads[0], "__call__") if heads else (tables[0], "as_linear")
+        self.head: Callable[[mx.array], mx.array] = getattr(self.head_owner, method)
+        seam.override(self.head_owner, **{method: staticmethod(self._project)})
 
     @property
     def num_layers(self) -> int:
@@ -70,6 +74,20 @@ class TreeModel:
 
     def holds_layer(self, index: int) -> bool:
         return True
+
+    def pin(self) -> bool:
+        """Try to make a row's logits independent of the tree and the batch, on a GPU.
+
+        Return whether a check shows that they are. If not, the model stays as it was.
+        """
+        autotuner, dtype = self._backend.autotuner, self.embed(mx.array([0])).dtype
+        others = [module for module in self.module.modules() if module is not self.head_owner]
+        self.pinned = PinnedMatmuls([*others, *self._joined], dtype)
+        self.head = self.pinned.pinned(self.head_owner, self.head)
+        autotuner.is_pinned = True
+        if not audit.has_same_bits(self):
+            self.pinned, autotuner.is_pinned = None, False
+        return autotuner.is_pinned
 
     def quantize_caches(self) -> None:
         """From now on, keep keys and values in 8 bits."""
@@ -89,6 +107,8 @@ class TreeModel:
             self._recording.add(index)
         if self.replayer:
             self.replayer.begin(current)
+        if self.pinned:
+            self.pinned.is_on = not segments[-1].is_prefill
         try:
             logits = self.module(current.tokens, cache=current.views(), **self._inputs(current))
             if self.replayer and self._projected is not None:  # some families scale or cap them
@@ -97,6 +117,8 @@ class TreeModel:
             self._current = self._projected = None
             if self.replayer:
                 self.replayer.begin(None)
+            if self.pinned:
+                self.pinned.is_on = False
         return current.finish(logits)
 
     def footprint(self, tokens: int, rows: int) -> int:
@@ -170,7 +192,8 @@ class TreeModel:
                 self._current.record(EMBEDDING, x)
         return out
 
-    def _project(self, head: Callable[..., Any], hidden: mx.array) -> Any:
+    def _project(self, hidden: mx.array) -> mx.array:
+        head = self.head
         if not self._current:
             return head(hidden)
         self._current.record(self.num_layers, hidden)

@@ -82,10 +82,20 @@ class Sampler:
             logits = mask(backend, logits, self.guide, self._limits, paths)
         if self.is_greedy:
             return logits
-        keys = np.frombuffer(b"".join(map(self._key, positions)), "<u4").reshape(-1, 2)
+        return self.perturbed(backend, logits, self.keys(positions))
+
+    def keys(self, positions: Sequence[int]) -> mx.array:
+        """[positions, 2]: what the noise at each depends on."""
+        return mx.array(np.frombuffer(b"".join(map(self._key, positions)), "<u4").reshape(-1, 2))
+
+    def perturbed(self, backend: Backend, logits: mx.array, keys: mx.array) -> mx.array:
         s = self.sampling
         top_k = s.top_k if s.top_k < logits.shape[-1] else 0
-        return backend.perturb(logits, mx.array(keys), s.temperature, top_k, s.top_p, s.min_p)
+        return backend.perturb(logits, keys, s.temperature, top_k, s.top_p, s.min_p)
+
+    def penalised(self, logits: mx.array) -> mx.array:
+        """Apply the reply's own penalties, for a drafter whose rows have no one path."""
+        return self._penalties.apply(logits, [()] * len(logits)) if self._penalties else logits
 
     def noise(self, position: int, tokens: Sequence[int]) -> list[float]:
         """What `scores` adds to these tokens' logits, for a drafter that has only a few of them."""

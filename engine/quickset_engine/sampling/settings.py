@@ -51,9 +51,10 @@ class Sampling:
         return bool(shifts) or self.repetition_penalty != 1
 
 
-def recommended(folder: Path, preset: Mapping[str, float] | None = None) -> Sampling:
+def recommended(folder: Path, preset: Mapping[str, Any] | None = None) -> Sampling:
     """What a model's generation_config.json asks for, else `preset`, else a plain draw."""
-    plain, usual = Sampling(temperature=1.0), _stated(preset or {})
+    penalty = (preset or {}).get("presence_penalty", 0.0)  # transformers has no key for it
+    plain, usual = Sampling(temperature=1.0, presence_penalty=penalty), _stated(preset or {})
     try:
         stated = _stated(json.loads((folder / "generation_config.json").read_bytes()))
         return replace(plain, **stated or usual)

@@ -44,6 +44,8 @@ class Memory:
         is_fused = shape.head_dim in traits.fused_dims and not shape.has_softcap
         self._chunk_keeps_scores = not (traits.fused_attention or is_fused)
         self._chunk = traits.prefill_rows
+        # Where chunks change the rounding, their size must not depend on other requests.
+        self._is_always_hurried = traits.can_pin_bits and options.drafter != "none"
         while (
             self._chunk > LEAST_CHUNK and 2 * self._activations(self._chunk) > self.limit - weights
         ):
@@ -92,7 +94,8 @@ class Memory:
 
     def prefill_rows(self, past: int, uncomputed: int, hurried: bool) -> int:
         """The size of the next chunk. If others are waiting for their turn, it is short."""
-        most = self._chunk // 4 if hurried else self._chunk
+        most = self._chunk // 4 if hurried or self._is_always_hurried else self._chunk
+        most = min(most, max(MAX_ROWS + 1, self._traits.most_pairs // (past + most)))
         if self._chunk_keeps_scores:
             most = min(most, max(16, MAX_SCORES // (self._shape.heads * (past + most))))
         chunks = -(-uncomputed // most)

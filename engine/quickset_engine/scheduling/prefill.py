@@ -20,10 +20,7 @@ class Chunk:
         self.seq = seq
         self._started = started
         self._first = first = seq.num_computed
-        end = seq.snapshot_at[0] if seq.snapshot_at else len(seq.tokens)
-        rows = memory.prefill_rows(first, end - first, hurried)
-        rows = min(rows, MAX_ROWS) if seq.scores_prompt else rows  # memory allows so many logits
-        rows = seq.images.chunk_end(first, first + rows) - first if seq.images else rows
+        rows = Chunk.rows_for(seq, memory, hurried)
         self.is_last = rows == seq.num_uncomputed
         outputs = rows if seq.scores_prompt else int(self.is_last)
         tokens = seq.tokens[first : first + rows]
@@ -34,6 +31,14 @@ class Chunk:
         )
         self.segment = replace(self.segment, prefill_end=len(seq.tokens))
         self.logits: mx.array | None = None
+
+    @staticmethod
+    def rows_for(seq: Seq, memory: Memory, hurried: bool) -> int:
+        first = seq.num_computed
+        end = seq.snapshot_at[0] if seq.snapshot_at else len(seq.tokens)
+        rows = memory.prefill_rows(first, end - first, hurried)
+        rows = min(rows, MAX_ROWS) if seq.scores_prompt else rows  # memory allows so many logits
+        return seq.images.chunk_end(first, first + rows) - first if seq.images else rows
 
     def accept(self, backend: Backend, logits: mx.array) -> None:
         seq, first, rows = self.seq, self._first, len(self.segment.tree)

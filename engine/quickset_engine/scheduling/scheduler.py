@@ -35,6 +35,7 @@ class Scheduler:
         self.prefix_cache = prefix_cache
         self.preemptions = 0
         self.limit = memory.for_caches  # a host lowers it while other models take a share
+        self.most_cached = self.limit  # and this, when the machine is short of memory
         self._max_batch = max_batch
         self._memory = memory
         self._tower = tower
@@ -92,7 +93,7 @@ class Scheduler:
         tower = None if self._for_tower(self.running) else self._tower
         if tower and tower.nbytes > self.limit - self.caches:
             tower.unload()
-        self.prefix_cache.shrink(self.room)
+        self.prefix_cache.shrink(min(self.room, self.most_cached))
 
     def next_to_prefill(self) -> Seq | None:
         """The oldest prompt and the shortest take turns, so neither kind holds up the other."""

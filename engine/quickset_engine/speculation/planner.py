@@ -5,6 +5,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import mlx.core as mx
+
 from ..models.long_rope import LongRopeCache
 from ..request import ms_since
 from ..seq import Seq, guarding
@@ -12,6 +14,8 @@ from ..tree import Tree
 from .budget import Budget, BudgetFile
 from .builder import Draft, Node
 from .drafters import MAX_QUEUED, Ask, Drafter, Watch
+from .drafters.interface import DraftsAhead
+from .verdict import Verdict
 
 FLOOR = 0.01  # a less probable node never pays for its row
 LEAST_REACH, REACH_MEMORY = 7, 4  # depths, and rounds
@@ -108,6 +112,18 @@ class Planner:
             if not drafter.is_free and drafter.name in seq.drafting
         )
 
+    def draft_ahead(self, plan: Plan, choices: Sequence[mx.array]) -> None:
+        """Queue the next round's drafting behind this round's pass, if it is expected to pay."""
+        seqs, depths = plan.seqs, min(self._max_nodes, max(self._reaches))
+        for drafter in self.drafters:
+            has_run = all(drafter.name in d.root.asked for d in plan.drafts)
+            is_ready = has_run and all(drafter.name in seq.drafting for seq in seqs)
+            if not (is_ready and isinstance(drafter, DraftsAhead)):
+                continue
+            if self._rows or self.budget.pays_alone(drafter.name, len(seqs)):
+                with guarding(drafter.name, *seqs):
+                    drafter.queue(seqs, [*map(Verdict.of, plan.trees, choices)], depths)
+
     def learn(self, plan: Plan, emitted: Sequence[list[int]], verify_ms: float | None) -> None:
         for seq, draft, tokens in zip(plan.seqs, plan.drafts, emitted, strict=True):
             draft.learn(tokens)
@@ -142,7 +158,8 @@ class Planner:
                     for ask in asks
                     for node in ask.nodes
                 ]
-                if not decide(drafter.name, plan.scores, openings, len(plan.seqs)):
+                is_paid = isinstance(drafter, DraftsAhead) and drafter.is_queued(asks[0].seq)
+                if not (is_paid or decide(drafter.name, plan.scores, openings, len(plan.seqs))):
                     return
                 decide = self.budget.should_continue
             for seq, nodes in asks:

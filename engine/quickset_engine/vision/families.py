@@ -3,7 +3,7 @@
 import math
 import re
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import mlx.core as mx
 
@@ -15,11 +15,14 @@ from .family import Family
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
 
-MAX_QWEN_TOKENS = 4096  # its configs allow four times as many, at 16 times the tower's attention
+# The most for one image. Its configs allow 16,384, and the tower's time grows with the square.
+QWEN_TOKENS = {"low": 256, "auto": 1280, "high": 4096}
 
 
 class SmolVLM(Family):
     """SmolVLM reads square tiles, row by row, and then the whole picture as one more."""
+
+    low_detail: ClassVar = {"do_image_splitting": False}
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -50,6 +53,8 @@ class SmolVLM(Family):
         return [model.connector(hidden)[0]]
 
     def _cuts(self, size: Grid) -> Grid:
+        if not self._processor.do_image_splitting:
+            return 0, 0
         _, rows, columns = self._processor.get_number_of_image_patches(*size)
         return rows, columns
 
@@ -74,7 +79,7 @@ class Qwen(Family):
         from mlx_vlm.models.qwen3_vl.processing_qwen3_vl import Qwen3VLImageProcessor
 
         processor = Qwen3VLImageProcessor(**self.settings)
-        most = MAX_QWEN_TOKENS * (processor.patch_size * self._merge) ** 2
+        most = QWEN_TOKENS[self.detail] * (processor.patch_size * self._merge) ** 2
         processor.max_pixels = min(processor.max_pixels, most)
         return processor
 
@@ -140,6 +145,8 @@ class Gemma3(Family):
 
 class Gemma4(Family):
     """Gemma 4 reads one tile in the picture's own shape."""
+
+    low_detail: ClassVar = {"max_soft_tokens": 70}
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)

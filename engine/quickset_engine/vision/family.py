@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import mlx.core as mx
 from safetensors import safe_open
@@ -17,7 +17,7 @@ from ..backends import Traits
 from ..checkpoints import metadata
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.weights import weight_files
-from ..images import Grid, ImageFormat
+from ..images import Detail, Grid, ImageFormat
 from ..models.interface import TwoWay
 from ..models.seam import Module
 
@@ -41,10 +41,20 @@ class Family(ImageFormat):
     # For positions on three axes: how many of RoPE's frequencies go by time, row and column.
     sections: tuple[int, ...] = ()
     patches_per_token: int
+    low_detail: ClassVar[dict[str, Any]] = {}  # changes to the processor's settings
 
     def __init__(self, checkpoint: Checkpoint) -> None:
+        self.detail: Detail = "auto"
+        self._by_detail: dict[Detail, Self] = {}
         self.checkpoint = checkpoint
         self.config = checkpoint.config
+
+    def at(self, detail: Detail) -> Self:
+        if detail != self.detail and detail not in self._by_detail:
+            other = type(self)(self.checkpoint)
+            other.detail = detail
+            self._by_detail[detail] = other
+        return self._by_detail.get(detail, self)
 
     @cached_property
     def token(self) -> int:  # type: ignore[override]
@@ -73,6 +83,7 @@ class Family(ImageFormat):
             with suppress(FileNotFoundError):
                 stated = json.loads((self.checkpoint.folder / name).read_bytes())
                 settings |= stated.get("image_processor") or stated
+        settings |= self.low_detail if self.detail == "low" else {}
         return {key: value for key, value in settings.items() if value is not None}
 
     @cached_property

@@ -1,7 +1,7 @@
 """Works out what a prompt's images mean for its cache key, its positions and its chunks."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -23,6 +23,8 @@ class Placement:
         self.tower, self._family = tower, tower.family
         self.tiles = self._family.tiles(prompt, images)
         self.shift = sum(map(self._shift, self.tiles))
+        self._encoded = 0  # the end of the last tile that `is_ready` has begun on
+        self._encoding: Iterator[None] = iter(())
 
     def tiles_from(self, start: int) -> list[Tile]:
         return [tile for tile in self.tiles if tile.end > start]
@@ -50,6 +52,17 @@ class Placement:
         for tile in self.tiles_from(first)[:1] if self._family.two_way else ():
             return tile.end if tile.start <= first else min(end, tile.start)
         return end
+
+    def is_ready(self, first: int, end: int, scope: str) -> bool:
+        """Run one layer of the tower for the tiles between these positions, unless none is left."""
+        while next(self._encoding, True):
+            tile = next(
+                (t for t in self.tiles_from(max(first, self._encoded)) if t.start < end), None
+            )
+            if not tile:
+                return True
+            self._encoded, self._encoding = tile.end, self.tower.encode(tile, scope, [])
+        return False
 
     def segment(
         self, cache: Cache, tokens: list[int], first: int, outputs: int, scope: str = ""

@@ -15,19 +15,24 @@ from .family import Family
 from .weights import lazy_tower
 
 
-def load_tower(family: Family, backend: Backend) -> tuple[seam.Module, mx.Dtype]:
-    """Load the tower, and return it with the type of its activations."""
+def load_tower(
+    family: Family, backend: Backend, outputs: list[mx.array]
+) -> tuple[seam.Module, mx.Dtype]:
+    """Load the tower, and return it with the type of its activations.
+
+    A call adds each layer's lazy output to `outputs`, so that they can be evaluated one by one.
+    """
     with family.checkpoint.reading("vision tower"):
         model = lazy_tower(family)
         norms = (module for name, module in model.named_modules() if "norm" in name)
         dtype = next(norm.weight.dtype for norm in norms if "weight" in norm)
         seam.install_ops(model, backend, attend)
     for module in model.modules():
-        _adapt(module, backend)
+        _adapt(module, backend, outputs)
     return model, dtype
 
 
-def _adapt(module: seam.Module, backend: Backend) -> None:
+def _adapt(module: seam.Module, backend: Backend, outputs: list[mx.array]) -> None:
     from mlx_vlm.models.gemma4.vision import VisionAttention as Gemma4Attention
 
     kind, attention = seam.stock_class(module), partial(_attention, backend)
@@ -38,7 +43,7 @@ def _adapt(module: seam.Module, backend: Backend) -> None:
         fast = seam.namespace(ours.fast, scaled_dot_product_attention=attention)
         seam.rebind(module, mx=seam.namespace(ours, fast=fast), ensure_fused_sdpa=attention)
     elif kind.__name__.endswith(("Layer", "Block")):
-        seam.wrap(module, "__call__", _evaluated)
+        seam.wrap(module, "__call__", partial(_noted, outputs))
     elif backend.traits.packs_weights:
         _use_kernels(module, kind, backend)
 
@@ -102,7 +107,6 @@ def _gemma4_attention(
     return out
 
 
-def _evaluated(layer: Callable[..., mx.array], *args: Any, **kw: Any) -> mx.array:
-    """Evaluate a layer at once, so that only one layer's activations are alive at a time."""
-    mx.eval(out := layer(*args, **kw))
+def _noted(outputs: list[mx.array], layer: Callable[..., mx.array], *args: Any, **kw: Any) -> Any:
+    outputs.append(out := layer(*args, **kw))
     return out

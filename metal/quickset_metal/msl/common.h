@@ -39,6 +39,20 @@ inline float4 read_four(const device uint* source, int at) {
       (float((word >> 16) & 255u) - 128.0f) * scale, (float(word >> 24) - 128.0f) * scale);
 }
 
+// The slot of the key at a position, along one path through a tree. -1 if there is none to be seen.
+inline int slot_of(
+    int position, int first, int dropped, int past, const device int* path, int levels) {
+  const int depth = position - dropped - past;
+  if (position < first || depth >= levels) {
+    return -1;
+  }
+  if (depth < 0) {
+    return position - dropped;
+  }
+  const int node = path[depth];
+  return node < 0 ? -1 : past + node;
+}
+
 // A SIMD-group holds an 8x8 matrix as two neighbours of one row in each lane. This is where they
 // lie. MLX's own matmul depends on the same layout.
 inline int tile_row(int lane) {

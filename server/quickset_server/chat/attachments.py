@@ -26,14 +26,15 @@ DATA_URL = re.compile(r"\s*data:([^,]{0,500}?)(;\s*base64)?,", re.IGNORECASE)
 ADDRESS = re.compile(r"[:.\\~]|^/(?!9j/|/)")  # in base64, JPEG and UTF-16 begin with a slash too
 
 
-def attached(url: str, kind: str = "image", filename: str = "") -> str:
+def attached(url: str, kind: str = "image", filename: str = "", detail: str = "auto") -> str:
     """Write an attachment as it travels. Its kind is image, file, sound or video."""
-    return f"{EDGE}{kind} {quote(filename[:MAX_FILENAME])} {url}{EDGE}"
+    return f"{EDGE}{kind} {detail} {quote(filename[:MAX_FILENAME])} {url}{EDGE}"
 
 
 @dataclass(frozen=True)
 class Attachment:
     kind: str
+    detail: str
     filename: str
     url: str  # a data URL or bare base64, if it is to be read
     number: int  # among the chat's attachments of its kind
@@ -84,7 +85,7 @@ class Attachment:
         return UNSEEN if self.role == "tool" else UNSEEN_ATTACHMENT
 
     def unread(self) -> str:
-        return attached(self.url, self.kind, self.filename)
+        return attached(self.url, self.kind, self.filename, self.detail)
 
 
 def attachments(chat: Chat) -> list[Attachment]:
@@ -94,10 +95,10 @@ def attachments(chat: Chat) -> list[Attachment]:
     for index, turn in enumerate(chat.messages):
         is_new = turn["role"] == "user" and index > answered
         for _, pieces in _split(turn):
-            for kind, filename, url in (piece.split(" ", 2) for piece in pieces[1::2]):
+            for kind, detail, filename, url in (piece.split(" ", 3) for piece in pieces[1::2]):
                 numbers[kind] += 1
                 place = numbers[kind], turn["role"], is_new
-                found.append(Attachment(kind, unquote(filename), url, *place))
+                found.append(Attachment(kind, detail, unquote(filename), url, *place))
     return found
 
 

@@ -1,6 +1,6 @@
 """What a protocol asks for, in no protocol's own terms."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -79,6 +79,7 @@ class Settings:
     name: str  # for the log
     arrival: float
     sampling: Sampling
+    stated: Collection[str] = ()  # the fields of `sampling` that the request has set
     choices: int = 1  # per prompt
     max_tokens: int | None = None  # 0 only reads the prompt
     stop: Sequence[str] = ()

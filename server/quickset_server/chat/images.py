@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, cast
 
 from quickset_engine.api import Image, ImageFormat, RequestError
 
@@ -83,7 +84,7 @@ class Images:
                     " `image` among its input_modalities in /v1/models"
                 )
             name = attachment.name + (" which is not text or a PDF," * (attachment.kind == "file"))
-            return Image(attachment.data(), name, scope)
+            return Image(attachment.data(), name, scope, cast(Any, attachment.detail))
         except RequestError as error:
             return attachment.line(error)
 

@@ -36,8 +36,6 @@ def doctor(
             faults += is_fault
             typer.echo(f"  {'FAILED ' * is_fault}{_fit_to_paste(text)}")
         typer.echo()
-    if model is None:
-        typer.echo("No model was checked; name one with --model.")
     typer.echo(f"{faults} check{'s' * (faults > 1)} failed." if faults else "All checks passed.")
     raise typer.Exit(1 if faults else 0)
 

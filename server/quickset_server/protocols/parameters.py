@@ -183,6 +183,7 @@ class Common(Parameters, Private):
             sampling=replace(
                 defaults, logit_bias=bias, repetition_window=self.repeat_last_n, **given
             ),
+            stated=given.keys(),
             choices=self.n,
             stop=self.stop,
             ignore_eos=self.ignore_eos,

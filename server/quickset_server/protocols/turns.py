@@ -20,6 +20,7 @@ MEDIA |= {"file": "file", "document": "file", "upload": "file"}
 HOLDERS = "file", "source", "image_url", "document_url"
 SOURCES = "file_data", "data", "base64", "url", "image_url", "image", "document_url"
 CARRIERS = {*HOLDERS, *SOURCES, "file_id", "file_url", "input_audio", "audio_url", "video_url"}
+DETAILS = {"low": "low", "auto": "auto", "high": "high", "original": "high"}
 OPAQUE = re.compile("encrypted_.*|blob")  # keys whose values tell a model nothing
 NOT_AN_IMAGE = re.compile(r"\s*data:(application/pdf|text/)", re.IGNORECASE)
 
@@ -102,7 +103,9 @@ def media_text(part: Json) -> str | None:
 
     url = first(*SOURCES)  # empty if it refers to a stored file
     kind = "file" if kind == "image" and NOT_AN_IMAGE.match(url) else kind
-    text = attached(url, kind, first("filename", "title"))
+    if not (detail := DETAILS.get(first("detail") or "auto")):
+        raise ValueError("an image's detail must be low, high, original or auto")
+    text = attached(url, kind, first("filename", "title"), detail)
     return f"{context}\n{text}" if (context := first("context")) else text
 
 

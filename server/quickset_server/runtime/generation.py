@@ -105,6 +105,7 @@ class Generation:
     def __init__(
         self, model: str, settings: Settings, choices: Sequence[tuple[Request, Transcript]]
     ) -> None:
+        self.sampling = choices[0][0].sampling
         self.usage = Usage()
         self.timings = Timings()  # of the choice that was updated last
         self._mailbox: Mailbox = asyncio.Queue()

@@ -89,6 +89,10 @@ class Service:
         budget = None
         if (thought := dialect.thought) and settings.thought_budget is not None:
             budget = ThoughtBudget(tokens=settings.thought_budget, **thought._asdict())
+        if not dialect.thought:
+            preset = self.info.without_thinking.items()
+            changes = {name: value for name, value in preset if name not in settings.stated}
+            settings = replace(settings, sampling=replace(settings.sampling, **changes))
         tags = [stop for stop in settings.stop if dialect.spells_tag(stop)]
         request = self._request(
             prompt,

@@ -4,6 +4,7 @@ import gc
 import io
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
@@ -12,7 +13,7 @@ import seeing
 import tiny
 from quickset_engine import Image, LoadError, Options, Request
 from quickset_engine.backends import machine
-from quickset_engine.host import Host, Job, find_models
+from quickset_engine.host import Host, Job, find_models, language
 from quickset_engine.loading import plan
 from quickset_engine.loading.plan import plan_load
 
@@ -146,3 +147,19 @@ def test_a_model_that_was_planned_leaves_no_graph_behind(shelf, options):
     machine.free_memory()
     mx.export_to_dot(graph := io.StringIO(), *mx.random.state)
     assert "->" not in graph.getvalue()
+
+
+def test_cached_prefixes_give_way_when_the_machine_is_short_of_memory(shelf, options, monkeypatch):
+    host, memory = host_of(shelf, options), SimpleNamespace(total=16 << 30, available=9 << 30)
+    monkeypatch.setattr(machine.psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr(language, "TEND_EVERY_S", 0)
+    submit(host, "ant", list(range(200)))
+    while host.has_work:
+        step(host, {})
+    host.admit()
+    assert (host.default.kept > 0, host.patience) == (True, 0)
+    monkeypatch.setattr(machine, "on_cpu", lambda: False)
+    assert machine.room_for_prefixes(0, is_limited=False) == 2 << 30
+    memory.available = 1 << 30
+    host.admit()
+    assert not host.default.kept

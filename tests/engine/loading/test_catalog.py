@@ -95,7 +95,9 @@ def test_auto_takes_the_best_that_loads(make_engine, checkpoint, tmp_path, monke
 def test_a_preset_yields_to_the_checkpoints_own_sampling(tmp_path, stated, expected):
     (tmp_path / "generation_config.json").write_text(json.dumps(stated))
     preset = catalog.preset_for("qwen3.5-4b")
-    assert recommended(tmp_path, preset) == Sampling(temperature=1.0, **expected)
+    assert recommended(tmp_path, preset) == Sampling(
+        temperature=1.0, presence_penalty=1.5, **expected
+    )
 
 
 def test_the_default_model_suits_the_machine():

@@ -23,7 +23,7 @@ from drafting import (
     start,
 )
 from helpers import floats, run
-from quickset_cpu.kernels import PackedMatrix
+from quickset_cpu.kernels import CpuKernels
 from quickset_engine import Sampling
 from quickset_engine.checkpoints import Checkpoint
 from quickset_engine.models import Segment, load_model
@@ -35,15 +35,14 @@ from quickset_engine.tree import Tree
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_guesses_are_the_reference_implementations(load, name, kernels, monkeypatch):
-    pack = PackedMatrix.__init__
+    pack = CpuKernels._matrix
 
-    def unrounded(matrix, native, weight, scales=(), bits=0, mode="affine"):
+    def unrounded(self, weight, scales=(), bits=0, mode="affine"):
         """The reference has exact activations, and the kernels round them beside NVFP4."""
-        pack(matrix, native, weight, scales, bits, mode)
-        if mode == "nvfp4":
-            pack(matrix, native, matrix.rows(mx.arange(len(weight))))
+        matrix = pack(self, weight, scales, bits, mode)
+        return pack(self, matrix.rows(mx.arange(len(weight)))) if mode == "nvfp4" else matrix
 
-    monkeypatch.setattr(PackedMatrix, "__init__", unrounded)
+    monkeypatch.setattr(CpuKernels, "_matrix", unrounded)
     assert_as_reference(*load(name, kernels=kernels), name)
 
 
@@ -159,8 +158,8 @@ def test_the_first_guess_is_drawn_with_the_targets_noise(load, name):
 @pytest.mark.parametrize(("rows", "depths"), [(3, 2), (8, 4)])
 def test_only_the_depths_that_a_tree_can_reach_are_scored(load, rows, depths):
     engine, _ = load("dflash", rows=rows)
-    target, shapes = engine.model.target, []
-    target.head = lambda hidden, head=target.head: shapes.append(hidden.shape[1]) or head(hidden)
+    drafter, shapes = engine.model.drafters[-1], []
+    drafter._head = lambda x, seqs, head=drafter._head: shapes.append(x.shape[1]) or head(x, seqs)
     start(engine, PROMPT)
     engine.step()
     assert shapes == [depths]

@@ -228,3 +228,19 @@ def test_no_scope_is_quicker_for_an_image_that_another_has_sent(monkeypatch):
     for scope, count in ("one", 1), ("one", 1), ("other", 2):
         Image(data, scope=scope).measure()
         assert len(decoded) == count
+
+
+def test_a_reply_goes_on_between_the_towers_layers(load):
+    model = load("qwen3_vl")
+    expected = ask(Engine(load("qwen3_vl")), WIDE, "what?")[0]
+    engine = Engine(model)
+    other = engine.submit(Request([1, 2, 3], max_tokens=99, ignore_eos=True))
+    engine.step()
+    prompt = prompt_of(model, WIDE, "what?")
+    seq = engine.submit(Request(prompt, images=[WIDE], max_tokens=12, ignore_eos=True))
+    while not model.tower.encoded:
+        engine.step()
+    assert len(other.reply) > model.checkpoint.config["vision_config"]["depth"]
+    while not seq.finish_reason:
+        engine.step()
+    assert (seq.reply, model.tower.encoded) == (expected, 1)

@@ -18,7 +18,7 @@ from quickset_engine import Image, Options, RequestError
 from quickset_engine.backends import planned_traits
 from quickset_engine.checkpoints import Checkpoint
 from quickset_engine.loading.plan import plan_load
-from quickset_engine.vision import image_format
+from quickset_engine.vision import families, image_format
 from quickset_server.chat import attachments, images
 from quickset_server.chat.conversation import Chat, message
 from quickset_server.chat.probes.template import Template
@@ -306,3 +306,23 @@ def test_another_model_makes_room_for_the_tower(tmp_path, home):
         assert "takes no images" in client.post(messages=[turn(PNG)]).text
         assert client.post(model="sees", messages=[turn(PNG)], max_tokens=2).status_code == 200
         assert cards() == [(["text"], False), (["text", "image"], True)]
+
+
+def test_detail_sets_how_many_tokens_an_image_takes(client, monkeypatch):
+    monkeypatch.setitem(families.QWEN_TOKENS, "low", 2)
+
+    def ask(detail):
+        part = {"type": "image_url", "image_url": {"url": url(PNG), "detail": detail}}
+        return client.post(messages=[{"role": "user", "content": [part]}], max_tokens=1)
+
+    usual, low, high = (ask(detail).json()["usage"] for detail in ("auto", "low", "high"))
+    assert low["prompt_tokens"] < usual["prompt_tokens"] == high["prompt_tokens"]
+    assert (ask("vast").status_code, "detail must be" in ask("vast").text) == (400, True)
+
+
+def test_without_thinking_the_makers_other_preset_holds(client, monkeypatch):
+    info = replace(client.model.info, without_thinking={"temperature": 0.7, "top_p": 0.8})
+    monkeypatch.setattr(client.model, "info", info)
+    fields = {"input": "Hi", "max_output_tokens": 1, "reasoning": {"effort": "none"}, "top_p": 0.5}
+    reply = client.openai.responses.create(model="any", **fields)
+    assert (reply.temperature, reply.top_p) == (0.7, 0.5)

@@ -35,7 +35,7 @@ MATCHERS: dict[str, Callable[..., Dispatch]] = {
 
 def metal_backend(home: Path | None = None) -> Backend:
     """Build the back end. With a `home`, each kernel is timed once and the outcome kept there."""
-    plain = Backend("metal", replace(GPU, fused_dims=FUSED_DIMS))
+    plain = Backend("metal", replace(GPU, fused_dims=FUSED_DIMS, can_pin_bits=True))
     files = TuningFiles(home / "races") if home else None
     ops: dict[str, Any] = {
         name: _Chooser(
@@ -75,6 +75,8 @@ class _Chooser:
     def __call__(self, *args: Any) -> Any:
         variant, size = self._match(*args)
         tuning = variant and self.tuning(variant)
+        if tuning and self._autotuner.is_pinned and self._name != "prefill":
+            return (self.otherwise if tuning.failure else self._kernel)(*args)
         return (self._kernel if tuning and size and tuning.favours(size) else self.otherwise)(*args)
 
     def tuning(self, variant: Variant) -> Tuning | None:

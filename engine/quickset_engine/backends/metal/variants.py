@@ -14,7 +14,7 @@ from ..autotune import Args, Size, Variant
 from ..checks import TREE
 from ..ops import packed
 from ..ops.attention import AttentionMetadata
-from ..ops.layout import Layout
+from ..ops.layout import Graft, Layout
 from ..ops.reference import Pending
 
 # Attention is timed at these. A call counts as the next row count up and the next key count down.
@@ -55,7 +55,7 @@ class Attention:
         cls, q: mx.array, keys: mx.array, values: mx.array, meta: AttentionMetadata
     ) -> Dispatch:
         fits = quickset_metal.attention_fits(q, keys, values, meta.layout)
-        if not fits or meta.softcap or meta.reach is not None or (meta.window or KEYS[0]) < KEYS[0]:
+        if not fits or meta.softcap or meta.reach is not None:
             return None, None
         variant, rows = cls.of(q, keys, meta), q.shape[2]
         seen = min(meta.past, meta.window or meta.past)
@@ -81,16 +81,18 @@ class Attention:
     def corners(self) -> Iterator[Args]:
         yield self._args(Layout(TREE), 0, self.window)
         yield self._args(Layout(TREE), 70, self.window)
-        yield self._args(Layout(TREE, 3), 9, 3)
+        yield self._args(Layout(TREE, 3), 9, 3, dropped=100)
         yield self._args(Layout(Tree.chain(range(5)), two_way=True), 9, 7)
+        yield self._args(Graft(TREE, 1, mx.array(4), 4, two_way=True), 9, 7)
 
-    def _args(self, layout: Layout, past: int, window: int | None) -> Args:
+    def _args(self, layout: Layout, past: int, window: int | None, dropped: int = 0) -> Args:
         slots = past + layout.nodes + 5
         cache = [normal(self.dtype, 1, self.kv_heads, slots, self.dim, seed=n) for n in (1, 2)]
         cache = list(map(packed.pack_slots, cache)) if self.is_packed else cache
         queries = normal(self.dtype, 1, self.heads, layout.rows, self.dim)
         sinks = None if self.sinks is None else normal(self.sinks, self.heads)
-        return queries, *cache, AttentionMetadata(layout, past, self.dim**-0.5, window, sinks)
+        meta = AttentionMetadata(layout, past, self.dim**-0.5, window, sinks, dropped=dropped)
+        return queries, *cache, meta
 
     def __str__(self) -> str:
         text = f"{self.heads}/{self.kv_heads} heads of {self.dim}, {type_name(self.dtype)}"
@@ -210,7 +212,9 @@ class Recurrence:
 
     def _args(self, state: mx.array, pending: Pending | None, tree: Tree) -> Args:
         (q, _, beta), (k, v, g) = (self.fold.records(len(tree), seed) for seed in (1, 2))
-        return state, pending, q, k, v, g, beta if self.has_beta else None, Layout(tree)
+        if self.has_beta:
+            return state, pending, q, k, v.astype(q.dtype), g, beta, Layout(tree)
+        return state, pending, q, k, v, g, None, Layout(tree)
 
     def __str__(self) -> str:
         return f"{'Gated DeltaNet' if self.has_beta else 'Mamba-2'}, {self.fold}"

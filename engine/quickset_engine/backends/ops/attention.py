@@ -25,6 +25,7 @@ class AttentionMetadata(NamedTuple):
     sinks: mx.array | None = None  # [heads], a score that takes weight and adds no value
     softcap: float = 0.0  # bounds the scores, by a tanh
     reach: mx.array | None = None  # [rows], a narrower window for each row
+    dropped: int = 0  # positions before the first slot, which a window has left behind
 
     @property
     def slots(self) -> slice:

@@ -105,8 +105,9 @@ def recur(
 
     Gated DeltaNet has u = beta * (v - g * S_parent k). Mamba-2 has no beta, and u = v.
 
-    state is [heads, value_dim, key_dim], v [nodes, heads, value_dim], g and beta [nodes, heads]:
-    all float32. q and k are [nodes, key_heads, key_dim], and neighbouring heads share a key head.
+    state is [heads, value_dim, key_dim], and g and beta [nodes, heads]: all float32. v is
+    [nodes, heads, value_dim], and may have q's type if there is a beta.
+    q and k are [nodes, key_heads, key_dim], and neighbouring heads share a key head.
     Returns y in q's type, the folded state, and u. The nodes' own states are not kept.
     """
     state = fold(state, pending) if pending else state

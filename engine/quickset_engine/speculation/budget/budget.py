@@ -58,6 +58,11 @@ class Budget:
         ledger.skipped += 1
         return False
 
+    def pays_alone(self, drafter: str, anchors: int) -> bool:
+        """Whether a step would pay in a round for which there is no other guess."""
+        ledger, plain = self.ledgers[drafter], self._best([], anchors, None)
+        return not ledger.is_due and self._pays(ledger, [], [1.0] * anchors, anchors, plain)
+
     def should_continue(
         self, drafter: str, scores: Sequence[float], openings: Sequence[float], anchors: int
     ) -> bool:

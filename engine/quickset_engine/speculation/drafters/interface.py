@@ -1,7 +1,7 @@
 """What the engine asks of a drafter."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import mlx.core as mx
 
@@ -9,6 +9,7 @@ from ...backends import Backend
 from ...cache import Resumable
 from ...seq import Seq
 from ..builder import Node
+from ..verdict import Verdict
 
 
 class Ask(NamedTuple):
@@ -23,6 +24,14 @@ class Ask(NamedTuple):
         positions = [len(seq.tokens) + node.depth for node in self.nodes]
         paths = [node.path for node in self.nodes] if seq.sampler.needs_paths else ()
         return seq.sampler.scores(backend, logits, positions, paths)
+
+
+@runtime_checkable
+class DraftsAhead(Protocol):
+    def queue(self, seqs: Sequence[Seq], verdicts: Sequence[Verdict], depths: int) -> None:
+        """Give the device the next round's step, behind this round's pass."""
+
+    def is_queued(self, seq: Seq) -> bool: ...
 
 
 class Drafter(Protocol):

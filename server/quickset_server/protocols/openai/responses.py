@@ -106,8 +106,8 @@ class ResponseReply(PartedReply):
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
-            "temperature": settings.sampling.temperature,
-            "top_p": settings.sampling.top_p,
+            "temperature": generation.sampling.temperature,
+            "top_p": generation.sampling.top_p,
             "error": None,
         }
 

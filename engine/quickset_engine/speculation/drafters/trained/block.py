@@ -2,25 +2,35 @@
 
 import re
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from ....backends import Backend
+from ....cache.tree_cache import TreeCache
+from ....models.joined import join_projections
 from ....models.tree_model import TreeModel
 from ....sampling.sampler import Sampler
+from ....seq import Seq
+from ...verdict import Verdict
 from ..interface import Ask
 from . import weights
 from .backbone import Backbone
 from .block_pass import BlockPass
 from .config import BlockConfig
 from .context import AuxContext, HiddenStateDrafter
+from .frequent import FrequentHead
 from .heads import BlockOutput, Independent, Markov, Selector
 from .lattice import Lattice
 from .lilicorr import Reranker
 from .weights import Tensors
 
 HEADS = {"dflash": Independent, "dflash2": Selector, "dspark": Markov, "lilicorr": Reranker}
+
+SLOTS = 8  # a block is cut to a multiple of this, which is a tile of a GPU's matmul
 
 # From the publishers' names to ours.
 NAMES = {
@@ -74,6 +84,8 @@ class BlockDrafter(HiddenStateDrafter):
         self._module, tensors = build(config, published)
         published.clear()
         weights.install(self._module, tensors, self._dtype, backend, bits)
+        if backend.traits.joins_projections:  # its queries come from other rows than its keys
+            join_projections(self._module, [("k_proj", "v_proj"), ("gate_proj", "up_proj")])
         self._scale = config.settings.get("input_embedding_scale", default=1)
         if "embed_tokens" not in self._module:  # Gemma scales its embeddings outside the table
             owners = (m for m in target.module.modules() if hasattr(m, "embed_scale"))
@@ -83,18 +95,32 @@ class BlockDrafter(HiddenStateDrafter):
         windows = [layer.window for layer in config.layers]
         width = len(config.aux_layers) * config.width
         super().__init__(windows, width, self._dtype, needs_newest=config.kind == "lilicorr")
-        mx.eval(
-            self._lattices([self._specimen], [0], [None], config.depths)
-        )  # so that a fault shows at load
+        self._head = FrequentHead(target, config.vocab)
+        mx.eval(self._lattices([self._specimen], [0], config.depths))  # so that a fault shows now
 
     def step(self, asks: Sequence[Ask]) -> None:
-        contexts = [seq.drafting[self.name] for seq, _ in asks]
-        anchors = [seq.tokens[-1] for seq, _ in asks]
-        depths = max(root.reach for _, (root,) in asks)
-        lattices = self._lattices(contexts, anchors, [seq.sampler for seq, _ in asks], depths)
+        seqs = [seq for seq, _ in asks]
+        contexts: list[AuxContext] = [seq.drafting[self.name] for seq in seqs]
+        if all(map(self.is_queued, seqs)):
+            lattices = [context.ahead[1] for context in contexts]
+        else:
+            depths = max(root.reach for _, (root,) in asks)
+            lattices = self._lattices(contexts, [seq.tokens[-1] for seq in seqs], depths, seqs)
         mx.eval(lattices)
         for (_, (root,)), lattice in zip(asks, lattices, strict=True):
             root.offer(self.name, lattice.offer())
+
+    def queue(self, seqs: Sequence[Seq], verdicts: Sequence[Verdict], depths: int) -> None:
+        contexts: list[AuxContext] = [seq.drafting[self.name] for seq in seqs]
+        for context in contexts:
+            context.keep(0)
+        lattices = self._lattices(contexts, [v.anchor for v in verdicts], depths, seqs, verdicts)
+        mx.async_eval(lattices)
+        for seq, context, lattice in zip(seqs, contexts, lattices, strict=True):
+            context.ahead = seq.timings.rounds + 1, lattice
+
+    def is_queued(self, seq: Seq) -> bool:
+        return bool(seq.drafting[self.name].ahead[0] == seq.timings.rounds)
 
     def compute(self, context: AuxContext, tokens: Sequence[int], count: int) -> None:
         (rows,) = self._module.contexts([context.uncomputed[:count]])
@@ -105,45 +131,51 @@ class BlockDrafter(HiddenStateDrafter):
     def _lattices(
         self,
         contexts: list[AuxContext],
-        anchors: list[int],
-        samplers: Sequence[Sampler | None],
+        anchors: Sequence[Any],
         depths: int,
+        seqs: Sequence[Seq] = (),
+        verdicts: Sequence[Verdict] = (),
     ) -> list[Lattice]:
-        """One pass for all sequences.
-
-        A shorter block would change every slot. So all slots run, and only `depths` are scored.
-        """
-        config, settings = self._config, self._config.settings
-        masks = [settings.get("mask_token_id")] * (config.block_size - 1)
-        blocks = mx.array([[anchor, *masks] for anchor in anchors])
-        for context in contexts:
+        """Run one pass for all sequences, and score so many depths."""
+        config, skipped = self._config, self._config.block_size - self._config.depths
+        # LiLiCorr's candidates attend to those of all depths.
+        depths = config.depths if config.kind == "lilicorr" else min(depths, config.depths)
+        size = min(config.block_size, SLOTS * -(-(skipped + depths) // SLOTS))
+        masks = mx.array([[config.settings.get("mask_token_id")] * (size - 1)] * len(anchors))
+        firsts = mx.stack(list(anchors)) if verdicts else mx.array(list(anchors))
+        blocks = mx.concatenate([firsts[:, None], masks], axis=1)
+        states = [context.uncomputed for context in contexts]
+        for index, context in enumerate(contexts):
             context.num_computed = len(context.uncomputed)
-        caches, counts = [c.cache for c in contexts], [c.num_computed for c in contexts]
-        current = BlockPass(caches, counts, config.block_size, self._backend)
-        rows = self._module.contexts([context.uncomputed for context in contexts])
-        x = self._embed(blocks) * self._scale
-        hidden = self._module(x, rows, current)[:, -config.depths :]
-        if config.kind != "lilicorr":  # whose candidates attend to those of all depths
-            hidden = hidden[:, :depths]
-        logits = self._logits(hidden)
+            if verdicts:
+                tree = cast(TreeCache, seqs[index].cache).aux_states(context).astype(self._dtype)
+                states[index] = mx.concatenate([context.uncomputed, tree])
+        caches, counts = [context.cache for context in contexts], [*map(len, states)]
+        current = BlockPass(caches, counts, size, self._backend, verdicts)
+        rows, x = self._module.contexts(states), self._embed(blocks)
+        hidden = self._module(x if self._scale == 1 else x * self._scale, rows, current)
+        hidden = hidden[:, skipped : skipped + depths]
+        logits, lattices = self._logits(hidden, seqs), []
         tools = self._backend, self._embed, self._tokens_of
-        perturbs = map(self._perturb, samplers, contexts)
-        return [
-            self._module.head(
-                BlockOutput(blocks[i, :1], hidden[i], logits[i], rows[i], *tools, perturb)
-            )
-            for i, perturb in enumerate(perturbs)
-        ]
+        for i, (context, seq, verdict) in enumerate(zip_longest(contexts, seqs, verdicts)):
+            own, perturb = logits[i : i + 1].squeeze(0), None
+            if seq and "d2t" not in self._module:  # penalties and noise go by the target's ids
+                own = seq.sampler.penalised(own)
+                perturb = self._perturb(seq.sampler, context.length + 1, depths, verdict)
+            newest = rows[i][verdict.leaf + context.num_computed][None] if verdict else rows[i][-1:]
+            block = BlockOutput(blocks[i, :1], hidden[i], own, newest, *tools, perturb)
+            lattices.append(self._module.head(block))
+        return lattices
 
     def _embed(self, tokens: mx.array) -> mx.array:
         x: mx.array = self._module.get("embed_tokens", self._target.embed)(tokens)
         return x.astype(self._dtype)
 
-    def _logits(self, hidden: mx.array) -> mx.array:
+    def _logits(self, hidden: mx.array, seqs: Sequence[Seq]) -> mx.array:
         if "lm_head" in self._module:
             logits: mx.array = self._module.lm_head(hidden)
         else:
-            logits = self._target.head(hidden.astype(self._target_dtype))
+            logits = self._head(hidden.astype(self._target_dtype), seqs)
         if multiplier := self._config.settings.get("output_multiplier"):
             logits = logits * multiplier
         if cap := self._config.settings.get("final_logit_softcapping"):
@@ -154,12 +186,18 @@ class BlockDrafter(HiddenStateDrafter):
         return self._tokens[ids] if "d2t" in self._module else ids
 
     def _perturb(
-        self, sampler: Sampler | None, context: AuxContext
+        self, sampler: Sampler, first: int, depths: int, verdict: Verdict | None
     ) -> Callable[[mx.array, list[int]], mx.array] | None:
-        """The noise goes by the target's ids, so it does not fit a reduced vocabulary."""
-        if not sampler or sampler.is_greedy or "d2t" in self._module:
+        """`first` is the position after this round's anchor. A verdict moves the block on."""
+        if sampler.is_greedy:
             return None
-        first = context.length + 1
-        return lambda logits, depths: sampler.scores(
-            self._backend, logits, [first + d for d in depths]
-        )
+
+        def perturb(logits: mx.array, own: list[int]) -> mx.array:
+            if not verdict:
+                return sampler.scores(self._backend, logits, [first + depth for depth in own])
+            starts = np.array(verdict.tree.depths)[:, None] + 1
+            table = np.asarray(sampler.keys(range(first, first + starts.max() + depths)))
+            keys = mx.array(table[starts + own])[verdict.leaf]
+            return sampler.perturbed(self._backend, logits, keys)
+
+        return perturb

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import mlx.core as mx
 
@@ -37,6 +38,7 @@ class AuxContext:
         self.tokens: Sequence[int] = ()  # of the sequence, as of the last `catch_up`
         # For a drafter that grows a tree: each node's row in the cache, and its output.
         self.grown: dict[Node, tuple[int, mx.array]] = {}
+        self.ahead: tuple[int, Any] = -1, None  # a round, and the guesses that are queued for it
         self._drafter = drafter
         self._lag = 0 if drafter.is_trimmable else 1
         self._has_slots = 0  # rows
