@@ -18,6 +18,7 @@ using Optional = std::optional<array>;
 struct Matrix {
   array storage;  // evaluated, so that `packed` can point into it
   Packed packed;
+  mx::Dtype dtype;  // that its values count as
 };
 
 void bind_matrices(nanobind::module_& m);

@@ -50,7 +50,7 @@ Matrix allocate(Packed w) {
   array storage(mx::allocator::malloc(size_t(lines) * 64), {lines, 64 / size_of(type)}, dtype);
   w.buffer = buffer_of(storage);
   ask_for_huge_pages(w);
-  return {storage, w};
+  return {storage, w, dtype};
 }
 
 // It is evaluated at once, so that only one matrix at a time is in memory twice.
@@ -76,19 +76,36 @@ nanobind::capsule pack_op(array weight, const std::vector<array>& scales, int bi
   return sealed(std::move(matrix));
 }
 
+// `blocks` has a row of bytes for each output. The caller has checked its size against the type's.
+nanobind::capsule pack_blocks_op(array blocks, int type, int inputs, mx::Dtype dtype) {
+  Packed w = format_for(Blocks(type));
+  require(w.bits && inputs % w.group == 0 && blocks.dtype() == mx::uint8 && blocks.ndim() >= 2,
+          "pack_blocks: expected whole blocks of a known type");
+  w.experts = blocks.ndim() == 3 ? blocks.shape(0) : 1, w.outputs = blocks.shape(-2),
+  w.inputs = inputs;
+  Matrix matrix = allocate(w);
+  matrix.dtype = dtype;
+  {
+    const nanobind::gil_scoped_release others_may_run;
+    (blocks = mx::contiguous(blocks)).eval();
+    pack_blocks(Blocks(type), blocks.data<uint8_t>(), blocks.shape(-1), matrix.packed);
+  }
+  return sealed(std::move(matrix));
+}
+
 // All that describes a packed matrix, as numbers for a file.
-using Form = std::array<int, 9>;
+using Form = std::array<int, 10>;
 
 Form form_op(const nanobind::capsule& capsule) {
   const Packed w = opened<Matrix>(capsule).packed;
   return {int(w.buffer.dtype), w.experts, w.outputs, w.inputs,
           int(w.format),       w.bits,    w.group,   w.base,
-          w.outliers};
+          w.outliers,          w.parts};
 }
 
 nanobind::capsule blank_op(Form f) {
-  return sealed(
-      allocate({{nullptr, Dtype(f[0])}, f[1], f[2], f[3], Format(f[4]), f[5], f[6], f[7], f[8]}));
+  return sealed(allocate(
+      {{nullptr, Dtype(f[0])}, f[1], f[2], f[3], Format(f[4]), f[5], f[6], f[7], f[8], f[9]}));
 }
 
 // The view is valid for as long as the matrix lives.
@@ -102,7 +119,7 @@ mx::Dtype result_type(const Matrix& matrix, mx::Dtype x) {
   const Format format = matrix.packed.format;
   const bool has_type =
       format == Format::floats || format == Format::narrowed || format == Format::affine;
-  return has_type ? mx::promote_types(x, matrix.storage.dtype()) : x;
+  return has_type ? mx::promote_types(x, matrix.dtype) : x;
 }
 
 // In these, the storage is an input so that it lives until the kernel has run.
@@ -112,8 +129,7 @@ array unpack_rows_op(const nanobind::capsule& capsule, const array& ids) {
   mx::Shape shape = ids.shape();
   shape.push_back(w.inputs);
   const int count = ids.size();
-  return launch("unpack_rows", shape, matrix.storage.dtype(),
-                {mx::astype(ids, mx::int32), matrix.storage},
+  return launch("unpack_rows", shape, matrix.dtype, {mx::astype(ids, mx::int32), matrix.storage},
                 [=](const Buffers& in, const Buffers& out) {
                   unpack_rows(w, in[0].as<int32_t>(), count, out[0]);
                 });
@@ -165,6 +181,7 @@ void bind_matrices(nanobind::module_& m) {
   m.def("matmul_experts", matmul_experts_op, "matrix"_a, "x"_a, "experts"_a,
         "bias"_a = nanobind::none());
   m.def("pack", pack_op);
+  m.def("pack_blocks", pack_blocks_op);
   m.def("form", form_op);
   m.def("blank", blank_op);
   m.def("memory", memory_op);

@@ -103,7 +103,13 @@ struct Nibbles : SmallBytes {
 #endif
   }
   static QUICKSET_INLINE Ints total(Ints sum) {
+#if defined(QUICKSET_AVX512)
+    return Ints(_mm512_madd_epi16(__m512i(sum), _mm512_set1_epi16(1)));
+#elif defined(QUICKSET_AVX2)
+    return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
+#else
     return (Ints(Words(sum) << 16) >> 16) + (sum >> 16);
+#endif
   }
 #endif
 };

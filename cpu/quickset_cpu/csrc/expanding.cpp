@@ -33,9 +33,8 @@ template <int Bits>
 void expand_affine(Packed w, Steps steps, char* to, Prefetcher ahead) {
   const int header = Geometry(w).header_bytes;
   for (int s = 0; s < steps.count; ++s) {
-    ahead.advance<kWordBytes>();
     for (int i = 0; i < header; i += kWordBytes, steps.data += kWordBytes, to += kWordBytes)
-      std::memcpy(to, steps.data, kWordBytes);
+      ahead.advance<kWordBytes>(), std::memcpy(to, steps.data, kWordBytes);
     for (int i = 0; i < w.group; i += 32)
       spread<Bits, 32>(steps.data, to, ahead, [](Words bytes) { return bytes; });
   }

@@ -35,6 +35,23 @@ constexpr int kMaxGroup = 64;
 // `narrowed` is bf16 in 12 bits. `bytes` is affine with a byte for each weight of under 8 bits.
 enum class Format { floats, narrowed, affine, bytes, mxfp4, nvfp4, mxfp8 };
 
+// The types of GGUF that are blocks of quantised weights, by their numbers there.
+enum class Blocks {
+  q4_0 = 2,
+  q4_1,
+  q5_0 = 6,
+  q5_1,
+  q8_0,
+  q2_k = 10,
+  q3_k,
+  q4_k,
+  q5_k,
+  q6_k,
+  iq4_nl = 20,
+  iq4_xs = 23,
+  mxfp4 = 39,
+};
+
 // Weights [experts, outputs, inputs], stored in the order in which matmul reads them.
 struct Packed {
   Buffer buffer;  // has the type of the weights, or of their scales
@@ -42,6 +59,8 @@ struct Packed {
   Format format;
   int bits, group;     // per weight, and the inputs of one step
   int base, outliers;  // of narrowed weights: the lowest exponent, and how many do not fit
+  int parts =
+      1;  // of a step. Each has whole numbers by which it multiplies the step's scale and bias
 };
 
 struct Projection {
@@ -58,6 +77,8 @@ struct Routing {
 Packed narrowest(Buffer weight, Packed as_bf16);  // narrowed, if these weights allow it
 size_t packed_bytes(Packed weight);               // with room for padding and alignment
 void pack(Buffer weight, std::span<const Buffer> scales_and_biases, Packed out);
+Packed format_for(Blocks type);  // the one that holds its values. Its bits are 0 if there is none
+void pack_blocks(Blocks type, const uint8_t* blocks, size_t row_bytes, Packed out);
 std::span<char> packed_memory(Packed weight);  // all that `pack` writes
 void ask_for_huge_pages(Packed weight);        // discards the contents
 void unpack_rows(Packed weight, const int32_t* ids, int count, Buffer out);

@@ -42,7 +42,7 @@ void matmul(Buffer x, int rows, std::span<const Projection> projections, Routing
     const auto differs = [&](const Projection& p) {
       const Packed w = expanded(p.weight);
       return w.format != first.format || w.bits != first.bits || w.group != first.group ||
-             w.buffer.dtype != first.buffer.dtype;
+             w.parts != first.parts || w.buffer.dtype != first.buffer.dtype;
     };
     const size_t alike = std::ranges::find_if(projections, differs) - projections.begin();
     const auto multiply = first.format == Format::floats ? multiply_floats : multiply_quantised;

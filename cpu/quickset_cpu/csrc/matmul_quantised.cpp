@@ -16,12 +16,16 @@ struct Quantised {
   using Rounded = typename Kind::Rounded;
   // The words of x for one group: these three, and then the rounded inputs.
   enum { kUnit, kSum, kStart, kInputs };
-  static int words(Packed w) { return kInputs + Kind::kDigits * w.group * sizeof(Rounded) / 4; }
+  static int part_words(Packed w) {
+    return kInputs + Kind::kDigits * w.group / w.parts * sizeof(Rounded) / 4;
+  }
+  static int words(Packed w) { return w.parts * part_words(w); }
 
   static void stage(Packed w, Buffer x, size_t start, float* to) {
     with_type(x.dtype, [&]<class T>(T) {
-      for (int i = 0; i < w.inputs; i += w.group, to += words(w))
-        round_group(x.as<T>() + start + i, w.group, to);
+      const int size = w.group / w.parts, stride = part_words(w);
+      for (int i = 0; i < w.inputs; i += size, to += stride)
+        round_group(x.as<T>() + start + i, size, to);
     });
   }
 
@@ -48,38 +52,51 @@ struct Quantised {
   }
 
   template <int Rows>
+  static QUICKSET_INLINE void run(Packed w, Block b) {
+    w.parts > 1 ? run<Rows, true>(w, b) : run<Rows, false>(w, b);
+  }
+
+  template <int Rows, bool HasParts>
   __attribute__((noinline)) static void run(Packed w, Block b) {
     constexpr int kStride = Kind::kWords * kWordBytes;
-    const int header_bytes = 2 * kPanel * size_of(w.buffer.dtype);
-    const int count = kPanel * w.group * w.bits / 8 / kStride;
+    const Dtype dtype = HasParts ? Dtype::f16 : w.buffer.dtype;
+    const int parts = HasParts ? w.parts : 1, header_bytes = kPanel * Geometry::scale_bytes(w);
+    const int count = kPanel * w.group * w.bits / 8 / kStride / parts;
     for (int s = 0; s < b.steps; ++s) {
-      const float* group = b.x;
-      const char* header = b.weights;
-      Dots<Kind, Rows> dots;
-      QUICKSET_UNROLL for (int r = 0; r < Rows; ++r) {
-        const int32_t start = Kind::kWraps ? read<int32_t>(group + kStart * Rows + r) : 0;
-        dots.sums[r][0] = dots.sums[r][1] = Ints{} + start;
-      }
-      b.x += kInputs * Rows, b.weights += header_bytes + count * kStride;
+      const char *header = b.weights, *factors = header + 2 * kPanel * size_of(dtype);
+      b.weights += header_bytes;
       b.ahead.advance<kWordBytes>();
-      QUICKSET_UNROLL for (int digit = 0; digit < Kind::kDigits; ++digit) {
-        QUICKSET_UNROLL for (int i = 0; i < 2 * Rows; ++i) dots.sums[i / 2][i % 2] <<= 8 * digit;
-        const char* words = header + header_bytes;
-        for (int i = 0; i < count; ++i) {
-          if (digit == 0) b.ahead.advance<kStride>();
-          dots.add(b.x, words);
-          b.x += 2 * Rows, words += kStride;
-        }
-      }
-
-      QUICKSET_UNROLL for (int side = 0; side < 2; ++side) {
-        const Vec scale = load(header, w.buffer.dtype, side * kLanes);
-        Vec bias = load(header, w.buffer.dtype, kPanel + side * kLanes);
-        if constexpr (Kind::kCentre != 0) bias = fma(scale, splat(Kind::kCentre), bias);
+      for (int part = 0; part < parts; ++part, factors += 2 * kPanel) {
+        const float* group = b.x;
+        Dots<Kind, Rows> dots;
         QUICKSET_UNROLL for (int r = 0; r < Rows; ++r) {
-          const Vec whole = fma(scale, dots.total(r, side), bias * group[kSum * Rows + r]);
-          float* sums = b.sums + r * kPanel + side * kLanes;
-          store(sums, fma(splat(group[kUnit * Rows + r]), whole, load(sums)));
+          const int32_t start = Kind::kWraps ? read<int32_t>(group + kStart * Rows + r) : 0;
+          dots.sums[r][0] = dots.sums[r][1] = Ints{} + start;
+        }
+        b.x += kInputs * Rows;
+        if (HasParts) b.ahead.advance<2 * kPanel>();
+        QUICKSET_UNROLL for (int digit = 0; digit < Kind::kDigits; ++digit) {
+          QUICKSET_UNROLL for (int i = 0; i < 2 * Rows; ++i) dots.sums[i / 2][i % 2] <<= 8 * digit;
+          for (int i = 0; i < count; ++i, b.x += 2 * Rows) {
+            if (digit == 0) b.ahead.advance<kStride>();
+            dots.add(b.x, b.weights + i * kStride);
+          }
+        }
+        b.weights += count * kStride;
+
+        QUICKSET_UNROLL for (int side = 0; side < 2; ++side) {
+          Vec scale = load(header, dtype, side * kLanes);
+          Vec bias = load(header, dtype, kPanel + side * kLanes);
+          if constexpr (HasParts) {
+            const int8_t* own = reinterpret_cast<const int8_t*>(factors) + side * kLanes;
+            scale *= load(own), bias *= load(own + kPanel);
+          }
+          if constexpr (Kind::kCentre != 0) bias = fma(scale, splat(Kind::kCentre), bias);
+          QUICKSET_UNROLL for (int r = 0; r < Rows; ++r) {
+            const Vec whole = fma(scale, dots.total(r, side), bias * group[kSum * Rows + r]);
+            float* sums = b.sums + r * kPanel + side * kLanes;
+            store(sums, fma(splat(group[kUnit * Rows + r]), whole, load(sums)));
+          }
         }
       }
     }

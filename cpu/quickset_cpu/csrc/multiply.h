@@ -6,10 +6,20 @@
 //   run<Rows>(w, block)       adds some steps of a panel to a tile of sums
 #pragma once
 
+#include <array>
+
 #include "packed.h"
 #include "threads.h"
 
 namespace quickset {
+
+// How far ahead weights are fetched when they are multiplied as they come. On AVX2, half a page is
+// 7% faster than a block (measured on a Zen 3).
+#ifdef QUICKSET_AVX2
+constexpr int kNear = 2304;
+#else
+constexpr int kNear = kBlockBytes;
+#endif
 
 struct Block {
   float* sums;     // [rows][kPanel]
@@ -56,108 +66,116 @@ void stage_rows(Packed w, const Product& p, size_t words, float* staged) {
   });
 }
 
-// What all panels of one projection have in common.
-struct Panels {
+// One projection's panels for one group of rows: a stretch of memory that is read in order.
+struct Stream {
   const Projection* projection;
+  const Group* group;
   Packed w;  // as it is multiplied
   Geometry stored, geometry;
   const char* data;
   int block_inputs, blocks;  // of a panel
-  int lead;                  // how many panels ahead the prefetching is
+  int early, share;          // of the prefetching, in 1/64ths: for expanding, and for each tile
 
-  explicit Panels(const Projection& p)
+  Stream(const Projection& p, const Group& g)
       : projection(&p),
+        group(&g),
         w(expanded(p.weight)),
         stored(p.weight),
         geometry(w),
-        data(panel_at(p.weight, 0)),
+        data(panel_at(p.weight, g.expert * stored.panels)),
         block_inputs(quickset::block_inputs(p.weight)),
         blocks(ceil_div(w.inputs, block_inputs)),
-        lead(ceil_div(kBlockBytes, stored.panel_bytes())) {}
+        // Expanding takes about as long as three rows do.
+        early(w.format != p.weight.format ? 192 / (g.tiling.rows + 5) : 0),
+        share(ceil_div((64 - early) * stored.step_bytes * w.group,
+                       g.tiling.count * geometry.step_bytes * p.weight.group)) {}
 
-  const char* at(int index) const { return data + index * stored.panel_bytes(); }
+  size_t bytes() const { return stored.panels * stored.panel_bytes(); }
 };
 
-// Adds x times one panel to sums [rows][kPanel], a block of weights at a time. `later` is the panel
-// that the thread will read `lead` panels from now.
+// Adds x times one panel to sums [rows][kPanel], a block of weights at a time. Near the stream's
+// end, the prefetching goes on in the next one.
 template <class Kernel>
-void add_panel(const float* staged, Tiling tiling, const Panels& p, int index, const char* later,
-               float* sums) {
-  const Packed &w = p.w, &weight = p.projection->weight;
-  const int panel_bytes = p.stored.panel_bytes();
-  // Expanding takes about as long as three rows do, and so has that share of the prefetching.
+QUICKSET_INLINE void add_panel(const float* staged, const Stream& s, const char* next, int panel,
+                               float* sums) {
+  const Packed &w = s.w, &weight = s.projection->weight;
+  const Tiling tiling = s.group->tiling;
+  const int words = Kernel::words(w), per_block = s.block_inputs / w.group;
   const bool is_compact = w.format != weight.format;
-  const int early = is_compact ? 192 / (tiling.rows + 5) : 0;
-  const int share =
-      ceil_div(int64_t(64 - early) * panel_bytes, tiling.count * p.geometry.panel_bytes());
+  const int distance = is_compact || tiling.count > 1 ? kBlockBytes : kNear;
   alignas(kLine) char block[2 * kBlockBytes];
-  Steps from{p.at(index), 0, index * p.blocks};
-  for (int input = 0; input < w.inputs; input += p.block_inputs, ++from.block) {
-    const int inputs = std::min(p.block_inputs, w.inputs - input),
-              steps = ceil_div(inputs, w.group);
-    from.count = ceil_div(inputs, weight.group);
-    const int bytes = from.count * p.stored.step_bytes;
-    const int target = from.data - p.at(index) + std::min(kBlockBytes, panel_bytes);
-    Prefetcher ahead{target < panel_bytes ? p.at(index) + target : later + target - panel_bytes,
-                     early};
+  Steps from{s.data + panel * s.stored.panel_bytes(), 0,
+             (s.group->expert * s.stored.panels + panel) * s.blocks};
+  for (int step = 0; step < s.geometry.steps; step += per_block, ++from.block) {
+    const int steps = std::min(per_block, s.geometry.steps - step);
+    from.count = weight.group == w.group ? steps : ceil_div(steps * w.group, weight.group);
+    const int bytes = from.count * s.stored.step_bytes;
+    const ptrdiff_t beyond = from.data + distance - (s.data + s.bytes());
+    Prefetcher ahead{beyond < -bytes / 2 ? from.data + distance : next + beyond, s.early};
     if (is_compact) expand(weight, from, block, ahead);
-    ahead = {ahead.next + bytes * early / 64, share};
+    ahead = {ahead.next + bytes * s.early / 64, s.share};
     for (int t = 0, first = 0; t < tiling.count; ++t) {
       const int height = tiling.height(t);
-      const size_t words =
-          (size_t(first) * p.geometry.steps + input / w.group * height) * Kernel::words(w);
+      const float* x = staged + (size_t(first) * s.geometry.steps + step * height) * words;
       with_height(height, [&](auto rows) {
-        Kernel::template run<rows()>(w, {sums + first * kPanel, staged + words,
-                                         is_compact ? block : from.data, steps, ahead});
+        Kernel::template run<rows()>(
+            w, {sums + first * kPanel, x, is_compact ? block : from.data, steps, ahead});
       });
-      first += height, ahead.next += steps * p.geometry.step_bytes * share / 64;
+      first += height, ahead.next += steps * s.geometry.step_bytes * s.share / 64;
     }
     from.data += bytes;
   }
 }
 
 template <class Kernel>
-void multiply(const Product& product) {
-  static thread_local std::vector<float> all_rows;
-  const std::vector<Panels> matrices(product.projections.begin(), product.projections.end());
-  const Packed w = matrices[0].w;
-  const size_t words = size_t(matrices[0].geometry.steps) * Kernel::words(w);
-  float* staged = scratch(all_rows, product.order.size() * words);
-  stage_rows<Kernel>(w, product, words, staged);
-
-  struct Task {
-    const Group* group;
-    const Panels* matrix;
-    int panel, index;  // within the expert, and among all experts' panels
-  };
-  int panels = 0;
-  for (const Panels& p : matrices) panels += p.stored.panels;
-  const int tasks = panels * product.groups.size();
-  const auto task_at = [&](int task) {
-    const Panels* p = matrices.data();
-    int panel = task % panels;
-    while (panel >= p->stored.panels) panel -= p++->stored.panels;
-    const Group* group = &product.groups[task / panels];
-    return Task{group, p, panel, group->expert * p->stored.panels + panel};
-  };
-  parallel_for(tasks, product.order.size() * panels * kPanel * w.inputs, [&](int task) {
-    static thread_local std::vector<float> buffer;
-    const Task own = task_at(task), later = task_at(std::min(task + own.matrix->lead, tasks - 1));
-    const Group* group = own.group;
-    const Panels* p = own.matrix;
-    const auto& [weight, bias, out] = *p->projection;
-    const int rows = group->tiling.rows, output = own.panel * kPanel;
-    const int width = std::min(kPanel, weight.outputs - output);
-    float start[kPanel] = {}, *sums = scratch(buffer, size_t(rows) * kPanel);
-    if (bias.data) read_floats(bias, size_t(group->expert) * weight.outputs + output, width, start);
+void multiply_panels(const Product& product, const float* staged, const Stream& s, const char* next,
+                     int first, int end) {
+  static thread_local std::vector<float> buffer;
+  const Projection& p = *s.projection;
+  const int rows = s.group->tiling.rows, *order = &product.order[s.group->first];
+  const size_t outputs = s.w.outputs;
+  float* sums = scratch(buffer, size_t(rows) * kPanel);
+  for (int panel = first; panel < end; ++panel) {
+    const int output = panel * kPanel, width = std::min<int>(kPanel, outputs - output);
+    float start[kPanel] = {};
+    if (p.bias.data) read_floats(p.bias, s.group->expert * outputs + output, width, start);
     for (int r = 0; r < rows; ++r) std::memcpy(sums + r * kPanel, start, sizeof start);
-    add_panel<Kernel>(staged + group->first * words, group->tiling, *p, own.index,
-                      later.matrix->at(later.index), sums);
-    const int* order = &product.order[group->first];
-    const auto at = [&](int r) { return size_t(order[r]) * p->w.outputs + output; };
-    with_type(out.dtype, [&, to = out]<class T>(T) {
-      for (int r = 0; r < rows; ++r) convert(sums + r * kPanel, to.as<T>() + at(r), width);
+    add_panel<Kernel>(staged, s, next, panel, sums);
+    with_type(p.out.dtype, [&]<class T>(T) {
+      for (int r = 0; r < rows; ++r)
+        convert(sums + r * kPanel, p.out.as<T>() + order[r] * outputs + output, width);
     });
+  }
+}
+
+template <class Kernel>
+void multiply(const Product& product) {
+  constexpr size_t kTaskWork = 1 << 17;  // products: enough to outweigh handing a task out
+  static thread_local std::vector<float> all_rows;
+  std::vector<Stream> streams;
+  std::vector<std::array<int, 2>> tasks;  // each one's stream and first panel
+  streams.reserve(product.groups.size() * product.projections.size());
+  size_t work = 0;
+  for (const Group& group : product.groups)
+    for (const Projection& p : product.projections) {
+      const Stream& s = streams.emplace_back(p, group);
+      const size_t each = size_t(group.tiling.rows) * kPanel * s.w.inputs;
+      const int together = ceil_div(kTaskWork, each);
+      for (int panel = 0; panel < s.stored.panels; panel += together)
+        tasks.push_back({int(streams.size()) - 1, panel});
+      work += each * s.stored.panels;
+    }
+  tasks.push_back({});
+
+  const size_t words = size_t(streams[0].geometry.steps) * Kernel::words(streams[0].w);
+  float* staged = scratch(all_rows, product.order.size() * words);
+  stage_rows<Kernel>(streams[0].w, product, words, staged);
+  parallel_for(tasks.size() - 1, work, [&](int task) {
+    const auto [index, first] = tasks[task];
+    const Stream &s = streams[index],
+                 &next = streams[std::min<size_t>(index + 1, streams.size() - 1)];
+    const int end = tasks[task + 1][1] ? tasks[task + 1][1] : s.stored.panels;
+    multiply_panels<Kernel>(product, staged + s.group->first * words, s, next.data, first, end);
   });
 }
 

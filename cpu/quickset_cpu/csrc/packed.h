@@ -7,6 +7,7 @@
 //   bf16           [output][input], so that the two inputs share a word
 //   narrowed       two steps of bf16 in three quarters of the space: see narrowing.cpp
 //   affine, bytes  [output] scales, [output] biases, then [word][output]
+//   with parts     [output] scales, [output] biases, [part][2][output] signed bytes, then the same
 //   mxfp, nvfp     [output] one-byte scales, then [word][output]
 //
 // A quantised word is cut into slots, and neighbouring inputs take neighbouring slots. So a shift
@@ -67,7 +68,7 @@ struct Geometry {
   static int scale_bytes(Packed w) {
     if (w.format == Format::floats || w.format == Format::narrowed) return 0;
     const bool has_bias = w.format == Format::affine || w.format == Format::bytes;
-    return has_bias ? 2 * size_of(w.buffer.dtype) : 1;
+    return has_bias ? 2 * size_of(w.buffer.dtype) + (w.parts > 1 ? 2 * w.parts : 0) : 1;
   }
 };
 
@@ -80,6 +81,40 @@ inline int block_inputs(Packed w) {
 inline char* panel_at(Packed w, int panel) {
   const size_t skipped = -reinterpret_cast<size_t>(w.buffer.data) % kLine;
   return w.buffer.as<char>() + skipped + panel * Geometry(w).panel_bytes();
+}
+
+// Packs the fewest inputs of one output that fill whole words, given the code of each.
+template <int Bits>
+constexpr int kWholeInputs = Bits % 4 ? 32 : 16;
+
+template <int Bits, int Slot, class Code>
+QUICKSET_INLINE void pack_words(Code code_of, uint32_t*& to) {
+  uint32_t words[kWholeInputs<Bits> * Bits / 32] = {};
+  _Pragma("GCC unroll 32") for (int i = 0; i < kWholeInputs<Bits>; ++i) {
+    const uint32_t code = code_of(i);
+    const Place place(i, Bits, Slot);
+    words[place.word] |= (code << place.shift & ((1 << Slot) - 1)) << place.slot;
+    if (place.shift + Bits > Slot)
+      words[place.word + 1] |= code >> (Slot - place.shift) << place.slot;
+  }
+  for (uint32_t word : words) *to = word, to += kPanel;
+}
+
+// Calls body(bits, slot) with the sizes of a quantised format as compile-time constants.
+template <class Body>
+void with_sizes(Packed w, Body body) {
+  using std::integral_constant;
+  if (slot_size(w.format, w.bits) == 16)
+    return body(integral_constant<int, 8>{}, integral_constant<int, 16>{});
+  with_value<2, 3, 4, 5, 6, 8>(w.bits, [&](auto bits) { body(bits, integral_constant<int, 8>{}); });
+}
+
+// Calls body(output, row) for each output of a panel, with its row among all experts'.
+template <class Body>
+void for_outputs(Packed w, int panel, Body body) {
+  const int panels = Geometry(w).panels, first = panel % panels * kPanel;
+  for (int o = 0; o < std::min(kPanel, w.outputs - first); ++o)
+    body(o, size_t(panel / panels) * w.outputs + first + o);
 }
 
 // Some steps of a panel, from the start of one of its blocks.

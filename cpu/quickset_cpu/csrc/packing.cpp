@@ -14,33 +14,7 @@ size_t float_index(int output, int input) {
   return size_t(input) * kPanel + output;
 }
 
-// Calls body(output, row) for each output of a panel, with its row among all experts'.
-template <class Body>
-void for_outputs(Packed w, int panel, Body body) {
-  const int panels = Geometry(w).panels, first = panel % panels * kPanel;
-  for (int o = 0; o < std::min(kPanel, w.outputs - first); ++o)
-    body(o, size_t(panel / panels) * w.outputs + first + o);
-}
-
-// MLX stores a row as one stream of bits. This takes the fewest inputs that fill whole words.
-template <int Bits, int Slot>
-QUICKSET_INLINE void pack_words(const uint32_t*& from, uint32_t*& to) {
-  constexpr int kInputs = Bits % 4 ? 32 : 16, kWords = kInputs * Bits / 32;
-  uint32_t words[kWords] = {};
-  _Pragma("GCC unroll 32") for (int i = 0; i < kInputs; ++i) {
-    const int bit = i * Bits % 32;
-    uint32_t code = from[i * Bits / 32] >> bit;
-    if (bit + Bits > 32) code |= from[i * Bits / 32 + 1] << (32 - bit);
-    code &= (1 << Bits) - 1;
-    const Place place(i, Bits, Slot);
-    words[place.word] |= (code << place.shift & ((1 << Slot) - 1)) << place.slot;
-    if (place.shift + Bits > Slot)
-      words[place.word + 1] |= code >> (Slot - place.shift) << place.slot;
-  }
-  for (int i = 0; i < kWords; ++i, to += kPanel) *to = words[i];
-  from += kWords;
-}
-
+// MLX stores a row as one stream of bits.
 template <int Bits, int Slot>
 void pack_quantised(Buffer weight, std::span<const Buffer> scales, Packed w, int panel) {
   const Geometry geometry(w);
@@ -53,7 +27,14 @@ void pack_quantised(Buffer weight, std::span<const Buffer> scales, Packed w, int
         std::copy_n(scales[i].as<char>() + (row * geometry.steps + step) * size, size,
                     header + (i * kPanel + output) * size);
       uint32_t* to = reinterpret_cast<uint32_t*>(header + geometry.header_bytes) + output;
-      for (const uint32_t* end = from + words; from < end;) pack_words<Bits, Slot>(from, to);
+      const auto code_of = [&](int i) {
+        const int bit = i * Bits % 32;
+        uint32_t code = from[i * Bits / 32] >> bit;
+        if (bit + Bits > 32) code |= from[i * Bits / 32 + 1] << (32 - bit);
+        return code & ((1 << Bits) - 1);
+      };
+      for (const uint32_t* end = from + words; from < end; from += kWholeInputs<Bits> * Bits / 32)
+        pack_words<Bits, Slot>(code_of, to);
     }
   });
 }
@@ -72,12 +53,16 @@ void unpack_steps(Packed w, const char* steps, int output, int inputs, float* to
     }
     for (int first = 0; first < inputs; first += w.group, steps += geometry.step_bytes) {
       const T* header = reinterpret_cast<const T*>(steps);
-      const uint32_t* words = reinterpret_cast<const uint32_t*>(header + 2 * kPanel) + output;
+      const uint32_t* words =
+          reinterpret_cast<const uint32_t*>(steps + geometry.header_bytes) + output;
+      const int8_t* factors = reinterpret_cast<const int8_t*>(header + 2 * kPanel) + output;
       const float scale = load(header + output, 1)[0], bias = load(header + kPanel + output, 1)[0];
       for (int i = 0; i < w.group; ++i) {
         const Place place = slot == 8 ? Place(i, w.bits, 8) : Place(i, w.bits, 16);
         const uint32_t word = words[place.word * kPanel] >> (place.slot + place.shift);
-        *to++ = scale * (word & ((1 << w.bits) - 1)) + bias;
+        const int8_t* own = factors + i * w.parts / w.group * 2 * kPanel;
+        const float code = word & ((1 << w.bits) - 1);
+        *to++ = w.parts > 1 ? scale * own[0] * code + bias * own[kPanel] : scale * code + bias;
       }
     }
   });
@@ -124,10 +109,9 @@ void pack(Buffer weight, std::span<const Buffer> scales, Packed out) {
   parallel_for(out.experts * geometry.panels, packed_bytes(out), [&](int panel) {
     std::memset(panel_at(out, panel), 0, geometry.panel_bytes());
     if (out.format == Format::floats) return pack_floats(weight, out, panel, panel_at(out, panel));
-    if (slot_size(out.format, out.bits) == 16)
-      return pack_quantised<8, 16>(weight, scales, out, panel);
-    with_value<2, 3, 4, 5, 6, 8>(
-        out.bits, [&](auto bits) { pack_quantised<bits(), 8>(weight, scales, out, panel); });
+    with_sizes(out, [&](auto bits, auto slot) {
+      pack_quantised<bits(), slot()>(weight, scales, out, panel);
+    });
   });
 }
 

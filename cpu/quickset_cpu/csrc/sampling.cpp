@@ -80,7 +80,8 @@ void perturb(Buffer logits, int rows, int vocab, const uint32_t* keys, Sampling 
     if (s.top_k || s.top_p < 1) truncate(row, vocab, peak, s);
     for (int id = 0; id < vocab; id += kLanes) {
       const Vec gap = load(row + id, vocab - id) - peak;
-      const Vec noise = gumbel(Words(lane_numbers() + id), keys + 2 * r);
+      const bool is_out = lane_max(gap) == -INFINITY;  // as most are, after top_k or top_p
+      const Vec noise = is_out ? Vec{} : gumbel(Words(lane_numbers() + id), keys + 2 * r);
       store(row + id, gap >= floor ? gap + noise * s.temperature : splat(-INFINITY), vocab - id);
     }
   });

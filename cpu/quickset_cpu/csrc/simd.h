@@ -192,7 +192,13 @@ QUICKSET_INLINE Vec load(const float* from) { return *reinterpret_cast<const Una
 QUICKSET_INLINE Vec load(const bf16* from) { return Vec(widen(from) << 16); }
 
 QUICKSET_INLINE Vec load(const int8_t* from) {
+#if defined(QUICKSET_AVX512)
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read<__m128i>(from)));
+#elif defined(QUICKSET_AVX2)
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
+#else
   return __builtin_convertvector(Ints(widen_bytes(from) << 24) >> 24, Vec);
+#endif
 }
 
 QUICKSET_INLINE Vec load(const f16* from) {

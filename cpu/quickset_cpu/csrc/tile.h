@@ -87,11 +87,12 @@ QUICKSET_INLINE void with_height(int rows, Body&& body) {
 
 // Rows dealt evenly to the fewest tiles that hold them.
 struct Tiling {
-  int rows, count;
+  int rows, count, least, taller;
 
-  explicit Tiling(int rows) : rows(rows), count(ceil_div(rows, kTileRows)) {}
-  int first(int tile) const { return int64_t(tile) * rows / count; }
-  int height(int tile) const { return first(tile + 1) - first(tile); }
+  explicit Tiling(int rows)
+      : rows(rows), count(ceil_div(rows, kTileRows)), least(rows / count), taller(rows % count) {}
+  int first(int tile) const { return tile * least + std::min(tile, taller); }
+  int height(int tile) const { return least + (tile < taller); }
 };
 
 }  // namespace quickset
