@@ -21,7 +21,7 @@ import qwen_pair
 from mlx.utils import tree_flatten
 
 from quickset_engine.backends import Backend, load_backend
-from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.checkpoints import open_checkpoint
 from quickset_engine.models import Segment, seam
 from quickset_engine.models.attention import attend
 from quickset_engine.models.build import blank_module
@@ -64,7 +64,7 @@ def random_model(config: Config, backend: Backend) -> tuple[TreeModel, float]:
     with tempfile.TemporaryDirectory() as folder:
         stored = config | {"quantization": {"bits": 4, "group_size": 64}}
         Path(folder, "config.json").write_text(json.dumps(stored))
-        checkpoint = Checkpoint(folder, config_only=True)
+        checkpoint = open_checkpoint(folder, config_only=True)
         module = blank_module(checkpoint)
     rng = np.random.default_rng(0)
     pool = rng.integers(2**32, size=1_000_003, dtype=np.uint32)

@@ -57,7 +57,7 @@ def converse(server: Server, names: list[str], switches: int) -> None:
 
 def main(switches: str = "50", model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     found = catalog.find(model)
-    name, folder = found.name, found.folder
+    name, folder = found.name, found.path
     plan = plan_load(name, Options(drafter="lookup", context=CONTEXT)).memory
     limit = plan.peak(CONTEXT) + plan.weights // 2
     with tempfile.TemporaryDirectory() as scratch:

@@ -44,6 +44,7 @@ class CpuKernels:
         self.tapes: Any = native  # it has the functions of the engine's `Tapes`
         self.ops: dict[str, Callable[..., Any]] = {
             "matrix": self._matrix,
+            "block_matrix": lambda *args: PackedMatrix(native, native.pack_blocks(*args)),
             "attention": self._attention,
             "pack_slots": native.pack_slots,
             "rope": native.rope,

@@ -1,6 +1,7 @@
 """One sequence: its tokens, and exactly which of them the target has seen."""
 
 import logging
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -81,6 +82,7 @@ class Seq:
         self.prompt_logprobs: list[Logprob] = []
         self.output = output
         self.snapshot_at: list[int] = []  # the lengths at which prefill has yet to take a snapshot
+        self.most_unread = sys.maxsize  # tokens that a draft model can afford to catch up on
         self.cached_tokens = 0  # of the prompt
         self.timings = Timings()
         self.error: Exception | None = None

@@ -7,6 +7,8 @@ from typing import Any
 
 import mlx.core as mx
 
+Names = tuple[str, ...]
+
 SOURCES = Path(__file__).parent / "msl"
 LANES = 32  # threads in a SIMD-group
 
@@ -21,9 +23,10 @@ def launch(
     outputs: Mapping[str, tuple[Sequence[int], mx.Dtype]],
     grid: tuple[int, int, int],
     threadgroup: tuple[int, int, int],
+    headers: Names = (),
 ) -> list[mx.array]:
     """Each mix of template values and types compiles once, so lengths go in `inputs`."""
-    results: list[mx.array] = _kernel(name, tuple(inputs), tuple(outputs))(
+    results: list[mx.array] = _kernel(name, tuple(inputs), tuple(outputs), headers)(
         inputs=list(inputs.values()),
         template=list(template.items()),
         output_shapes=[shape for shape, _ in outputs.values()],
@@ -35,8 +38,9 @@ def launch(
 
 
 @cache
-def _kernel(name: str, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Any:
-    source, header = ((SOURCES / file).read_text() for file in (f"{name}.metal", "common.h"))
+def _kernel(name: str, inputs: Names, outputs: Names, headers: Names) -> Any:
+    source = (SOURCES / f"{name}.metal").read_text()
+    header = "".join((SOURCES / file).read_text() for file in ("common.h", *headers))
     return mx.fast.metal_kernel(f"quickset_{name}", list(inputs), list(outputs), source, header)
 
 

@@ -33,6 +33,10 @@ class Verdict:
 def judge(recording, folder, backend, home):
     recording.write_checkpoint(folder)
     tiny.write_tokenizer(folder)
+    return judge_written(recording, folder, backend, home)
+
+
+def judge_written(recording, folder, backend, home):
     try:
         model = LoadedModel.load(str(folder), Options(drafter="lookup", rows=6, home=home), backend)
     except LoadError as error:

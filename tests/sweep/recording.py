@@ -13,6 +13,7 @@ VOCAB = 288
 PROMPT = np.random.default_rng(0).integers(8, 256, 20).tolist()
 REPLY_LENGTH = 6
 FIXTURE = Path(__file__).parents[1] / "fixtures/transformers.json.gz"
+CONVERSIONS = FIXTURE.with_name("gguf.json.gz")
 
 
 @dataclass
@@ -45,6 +46,10 @@ def write(path, recordings):
 
 def read(path):
     return [Recording(**fields) for fields in json.loads(gzip.decompress(Path(path).read_bytes()))]
+
+
+def all_weights(recording):
+    return np.concatenate([weight(*tensor).ravel() for tensor in recording.shapes.items()])
 
 
 def weight(name, shape):

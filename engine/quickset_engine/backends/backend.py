@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from ..tree import MAX_ROWS
 from .autotune import Autotuner
-from .ops import bert, packed, reference, sampling
+from .ops import bert, blocks, packed, reference, sampling
 from .ops.attention import AttentionOp, attention
 from .tapes import Tapes
 
@@ -24,6 +24,7 @@ class Traits:
     fused_dims: Sequence[int] = ()  # head sizes at which that holds for a chunk of over MAX_ROWS
     moves_in_place: bool = False  # `move_slots` copies no buffer
     packs_weights: bool = False  # `matrix` beats MLX's own layers
+    keeps_blocks: bool = False  # `block_matrix` holds GGUF's blocks as they are
     half_experts: bool = False  # MLX's own experts take 16-bit weights
     # Prefill runs the tree recurrence, so that chunks cannot change a result. Otherwise it runs
     # mlx-lm's own, which is faster on long chains and keeps nothing for each row.
@@ -73,6 +74,7 @@ class Backend:
     blank_matrix: Callable[[Sequence[int]], Packed] | None = None  # if `matrix` gives `Packed` ones
 
     matrix: Callable[..., reference.Matrix] = reference.Matrix
+    block_matrix: Callable[..., reference.Matrix] = blocks.block_matrix
     attention: AttentionOp = attention
     pack_slots: Callable[..., mx.array] = packed.pack_slots
     rope: Callable[..., mx.array] = reference.rope

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import gguf
 import mlx.core as mx
 import numpy as np
 
 from ..tree import Tree
-from .ops import packed
+from .ops import blocks, packed
 from .ops.attention import AttentionMetadata
 from .ops.layout import Layout
 
@@ -62,6 +63,26 @@ def _quantised_case(weight: tuple[Any, ...], x: mx.array, op: Op) -> list[mx.arr
     return [matrix.apply(x).astype(x.dtype), matrix.rows(mx.array([36, 1]))]
 
 
+def block_cases(kind: int, dtype: mx.Dtype) -> Iterator[Case]:
+    """Yield products with random blocks of one type, whose scales alone are made moderate."""
+    rng, (size, nbytes) = (
+        np.random.default_rng(0),
+        gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(kind)],
+    )
+    inputs = 512 if size > 32 else 96
+    data = rng.integers(256, size=(2, 19, inputs // size, nbytes), dtype=np.uint8)
+    if nbytes % 2:
+        data[..., 0] = 120 + data[..., 0] % 4
+    else:
+        data[..., [1, 3, -3, -1]] = data[..., [1, 3, -3, -1]] & 0x83 | 0x08
+    experts, whole = mx.array(data.reshape(2, 19, -1)), rng.integers(-99, 99, (9, inputs))
+    x = mx.array(np.where(np.arange(inputs) % 16, whole, 127) / 64).astype(dtype)
+    yield lambda op: op(experts[0], kind, inputs, dtype).apply(x)
+    yield lambda op: op(experts[0], kind, inputs, dtype).rows(mx.array([18, 1]))
+    chosen = mx.array([[1, 0], [0, 0]])
+    yield lambda op: op(experts, kind, inputs, dtype).gather(x[:2, None, None], chosen)
+
+
 def _cases(name: str, dtype: mx.Dtype) -> Iterator[Case]:
     rng = np.random.default_rng(0)
 
@@ -86,6 +107,9 @@ def _cases(name: str, dtype: mx.Dtype) -> Iterator[Case]:
             for group, bits, mode in QUANTISATIONS:
                 words, *scales = mx.quantize(normal(37, 128), group, bits, mode)
                 yield partial(_quantised_case, (words, tuple(scales), bits, mode), whole)
+        case "block_matrix":
+            for kind in blocks.BLOCKS if dtype == mx.float32 else ["Q4_K"]:
+                yield from block_cases(blocks.number_of(kind), dtype)
         case "move_slots":
             buffer = normal(1, 2, 12, 5)
             yield lambda op: op(copy.copy(buffer), 3, TREE.path(5))

@@ -17,7 +17,7 @@ from .ops.attention import two_way_by_causal
 log = logging.getLogger(__name__)
 
 # The references of these are many times slower, and their rounding depends on the other rows.
-ESSENTIAL = "matrix", "attention"
+ESSENTIAL = "matrix", "block_matrix", "attention"
 LAST_RESORT = "`--kernels reference` runs without the kernels, many times slower"
 
 

@@ -6,10 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 
-def files_stamp(folder: Path) -> list[object]:
+def files_stamp(files: Iterable[Path]) -> list[object]:
     """Reading the weights through would take too long. A file's ctime cannot be put back."""
-    patterns = "*.safetensors", "*.safetensors.index.json", "config.json"
-    files = sorted(path for pattern in patterns for path in folder.glob(pattern))
     stats = ((path.name, path.stat()) for path in files)
     return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
 

@@ -1,3 +1,5 @@
-"""Finds, downloads and reads checkpoints. Nothing here builds a model or reads a weight."""
+"""Finds, downloads and reads checkpoints. Nothing here builds a model."""
 
 from .checkpoint import Checkpoint
+from .gguf.checkpoint import GgufCheckpoint
+from .opening import open_checkpoint

@@ -3,8 +3,9 @@
 import codecs
 import copy
 import json
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -16,8 +17,10 @@ from mlx_lm import utils
 from ..errors import LoadError, one_line
 from ..sampling.grammar import Vocabulary
 from . import metadata
-from .locating import WEIGHTS, is_whole, locate
+from .locating import WEIGHTS, is_whole
 from .weights import weight_files
+
+log = logging.getLogger(__name__)
 
 BYTE_ORDER_MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 
@@ -25,11 +28,12 @@ BYTE_ORDER_MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 class Checkpoint:
     """A model as it is stored. Code in its folder is never run."""
 
-    def __init__(self, name: str, config_only: bool = False) -> None:
-        """Open it, downloading what is missing. `config_only` needs nothing but the config."""
-        self.name, self.folder = locate(name, config_only)
-        self.is_whole = is_whole(self.folder)  # its weights are here
-        with self.reading("config.json"), plain_path(self.folder) as folder:
+    stops: Sequence[str] = ()  # strings that end every reply
+
+    def __init__(self, name: str, path: Path) -> None:
+        self.name, self.path = name, path
+        self.is_whole = is_whole(path)  # its weights are here
+        with self.reading("config.json"), plain_path(self.path) as folder:
             self.config: dict[str, Any] = utils.load_config(folder)
             self.text_config: dict[str, Any] = self.config.get("text_config") or self.config
         self.quantize_to: int | None = None
@@ -39,6 +43,21 @@ class Checkpoint:
         bare = copy.copy(self)
         bare.is_whole = False
         return bare
+
+    @property
+    def files(self) -> list[Path]:
+        """The files that decide its logits."""
+        patterns = "*.safetensors", "*.safetensors.index.json", "config.json"
+        return sorted(path for pattern in patterns for path in self.path.glob(pattern))
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        path = self.path / "generation_config.json"
+        try:
+            return dict(json.loads(path.read_bytes())) if path.exists() else {}
+        except (OSError, TypeError, ValueError) as error:
+            log.warning("Ignoring the sampling in generation_config.json: %s", one_line(error))
+            return {}
 
     @property
     def context(self) -> int:
@@ -59,7 +78,7 @@ class Checkpoint:
     @property
     def weight_bytes(self) -> int:
         """The least that the weights take once they are loaded."""
-        stored = sum(path.stat().st_size for path in weight_files(self.folder))
+        stored = sum(path.stat().st_size for path in weight_files(self.path))
         return stored * self.quantize_to // 32 if self.quantize_to else stored
 
     def quantize(self, bits: int) -> None:
@@ -71,7 +90,7 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Any:
-        with self.reading("tokenizer"), plain_path(self.folder) as folder:
+        with self.reading("tokenizer"), plain_path(self.path) as folder:
             options = {"trust_remote_code": False} | _processor_template(folder)
             return utils.load_tokenizer(folder, options, metadata.eos_tokens(folder))
 

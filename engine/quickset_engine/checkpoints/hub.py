@@ -5,8 +5,10 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from huggingface_hub import (
     HfApi,
@@ -31,12 +33,21 @@ from huggingface_hub.utils import WeakFileLock, filter_repo_objects
 from .. import progress
 from ..errors import LoadError, one_line
 from . import weights
+from .gguf import names
 from .transfer import NoRanges, Transfer
 
 MAIN = "main"
 CACHE_ENTRY = re.compile(r"models--(.+?)--(.+)")
+TAGGED = re.compile(r"([\w.-]+/[^:\s]+):([^:]+)")
+HEADER_BYTES = 24 << 20  # of a GGUF file, which hold the largest vocabularies
 # The files that tell whether a model can be served, and the others that lie beside its weights.
-CONFIGS = ["config.json", "[0-9]*_*/config.json", "modules.json", "hf_quant_config.json"]
+CONFIGS = [
+    "config.json",
+    "adapter_config.json",
+    "[0-9]*_*/config.json",
+    "modules.json",
+    "hf_quant_config.json",
+]
 SMALL_FILES = ["*.json", "*.model", "*.tiktoken", "*.txt", "*.jinja", "*_Dense/model.safetensors"]
 OTHER_FORMATS = ["original/*", "onnx/*", "openvino/*"]
 
@@ -52,18 +63,24 @@ class Repository:
     id: str
     revision: str = MAIN
     cache: Path | None = None  # if it is not the usual one
+    tag: str = ""  # which of its GGUF files: a quantisation, or a file's name
 
     @classmethod
     def parse(cls, name: str) -> "Repository":
-        """Read `org/name`, `org/name@revision`, a web address, or a cache entry's name."""
-        name = name.strip().rstrip("/")
+        """Read `org/name[@revision][:QUANT]`, a web address, or a cache entry's name."""
+        name = re.sub(r"^(hf|huggingface)\.co/", "", name.strip().rstrip("/"))
         if entry := CACHE_ENTRY.fullmatch(name):
             return cls("/".join(entry.groups()))
+        if tagged := TAGGED.fullmatch(name):
+            tag = "" if tagged[2] == "latest" else tagged[2]
+            return replace(cls.parse(tagged[1]), tag=tag)
         try:
             uri = parse_hf_uri(name, constants.ENDPOINT)
         except HfUriError:
             repo_id, _, revision = name.partition("@")
             return cls(repo_id, revision or MAIN)
+        if uri.type == "model" and names.is_gguf(uri.path_in_repo):
+            return cls(uri.id, uri.revision or MAIN, tag=uri.path_in_repo)
         if uri.type != "model":
             raise LoadError(f"{name} is a {uri.type}, not a model")
         if "/" in (path := uri.path_in_repo) or (path and not re.search(r"\.[a-z]+$", path)):
@@ -74,7 +91,8 @@ class Repository:
         return cls(uri.id, uri.revision or MAIN)
 
     def __str__(self) -> str:
-        return self.id if self.revision == MAIN else f"{self.id}@{self.revision}"
+        name = self.id if self.revision == MAIN else f"{self.id}@{self.revision}"
+        return f"{name}:{self.tag}" if self.tag else name
 
     @property
     def entry(self) -> Path:
@@ -105,7 +123,7 @@ class Repository:
             return str(HfApi().model_info(self.id, revision=self.revision, timeout=timeout).sha)
 
     def fetch(self, commit: str, config_only: bool = False) -> Path:
-        """Download what a commit lacks here, and return its folder.
+        """Download what a commit lacks here, and return its folder or the chosen GGUF file.
 
         The weights come last, so a folder that has them has everything.
         """
@@ -113,6 +131,8 @@ class Repository:
         with self._explaining():
             listing = HfApi().list_repo_tree(self.id, recursive=True, revision=commit)
             files = {file.path: file for file in listing if isinstance(file, RepoFile)}
+            if self.tag or (names.models(files) and not any(map(_is_safetensors, files))):
+                return self._fetch_gguf(commit, files, config_only)
             patterns = CONFIGS if config_only and "config.json" in files else SMALL_FILES
             for name in filter_repo_objects(
                 files, allow_patterns=patterns, ignore_patterns=OTHER_FORMATS
@@ -121,6 +141,22 @@ class Repository:
             if not config_only and "config.json" in files:
                 self._fetch_weights(commit, _weights_among(files, folder))
         return folder
+
+    def cached_ggufs(self) -> dict[str, Path]:
+        """Find its GGUF models by name. Each may have come with another commit; the latest wins."""
+        folders = sorted(self.entry.glob("snapshots/*/"), key=lambda path: path.stat().st_mtime)
+        if current := self.cached()[0]:
+            folders = [*folders, current] if self.revision == MAIN else [current]
+        elif self.revision != MAIN:
+            return {}
+        return {name: folder / name for folder in folders for name in ggufs_in(folder)}
+
+    def cached_gguf(self) -> Path | None:
+        """Return the GGUF file that it means, if that is here."""
+        if not self.tag and any(self.entry.glob("snapshots/*/*.safetensors")):
+            return None
+        found = names.choices(self.tag, present := self.cached_ggufs())
+        return present[found[0]] if len(found) == 1 else None
 
     def point_to(self, commit: str) -> None:
         """Make the revision stand for this commit in the cache, for other programs too."""
@@ -145,6 +181,25 @@ class Repository:
 
     def _fetch_file(self, commit: str, name: str) -> None:
         hf_hub_download(self.id, name, revision=commit, cache_dir=self.cache)
+
+    def _fetch_gguf(self, commit: str, files: dict[str, RepoFile], header_only: bool) -> Path:
+        if len(found := names.choices(self.tag, files)) != 1:
+            tags = ", ".join(names.tag(name, files) for name in found or names.models(files))
+            problem = f"has no GGUF file that is just {self.tag or names.USUAL[0]}"
+            advice = f". Add a colon and one of {tags}" if tags else ""
+            raise LoadError(f"{self.id} {problem}{advice}")
+        parts = [files[name] for name in names.parts(found[0]) if name in files]
+        folder = self.entry / "snapshots" / commit
+        if header_only and found[0] not in ggufs_in(folder):
+            folder = Path(_headers().name, commit)
+            with suppress(NoRanges):
+                for file in parts:
+                    self._transfer(commit, file, lambda _: None).head(
+                        folder / file.path, HEADER_BYTES
+                    )
+                return folder / found[0]
+        self._fetch_weights(commit, parts)
+        return self.entry / "snapshots" / commit / found[0]
 
     def _fetch_weights(self, commit: str, files: list[RepoFile]) -> None:
         folder = self.entry / "snapshots" / commit
@@ -202,8 +257,28 @@ class Repository:
             raise NotFound(problem) from error
 
 
+def ggufs_in(folder: Path) -> list[str]:
+    """Name the GGUF models below a folder that have all their parts."""
+    present = {p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file()}
+    return [name for name in names.models(present) if present >= set(names.parts(name))]
+
+
+def is_header_only(path: Path) -> bool:
+    """Say whether this stands in for a GGUF file that is not downloaded, with a hole for weights."""
+    return bool(_headers.cache_info().currsize) and path.is_relative_to(_headers().name)
+
+
+@cache
+def _headers() -> TemporaryDirectory[str]:
+    return TemporaryDirectory(prefix="quickset-")
+
+
+def _is_safetensors(name: str) -> bool:
+    return "/" not in name and name.endswith(".safetensors")
+
+
 def _weights_among(files: dict[str, RepoFile], folder: Path) -> list[RepoFile]:
     """Choose the weights to download. `folder` has the index already."""
-    present = [name for name in files if "/" not in name and name.endswith(".safetensors")]
-    names = [*filter(weights.is_extra, present), *weights.wanted(present, folder)]
-    return [files[name] for name in dict.fromkeys(names) if name in present]
+    present = [*filter(_is_safetensors, files)]
+    wanted = [*filter(weights.is_extra, present), *weights.wanted(present, folder)]
+    return [files[name] for name in dict.fromkeys(wanted) if name in present]

@@ -1,6 +1,6 @@
-"""Lists the models that are on this machine: in the Hugging Face cache, or under a folder."""
+"""Lists the models that are on this machine: in the Hugging Face cache, a store or a folder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +9,11 @@ from huggingface_hub import DeleteCacheStrategy, constants
 
 from ..errors import LoadError
 from .checkpoint import Checkpoint
+from .gguf import names, ollama
 from .hub import CACHE_ENTRY, MAIN, NotFound, Repository
 from .locating import is_whole, offline
 from .locating import updating as updating
+from .opening import open_checkpoint
 
 DEPTH = 2  # LM Studio keeps a model in PUBLISHER/NAME
 TOKENIZERS = "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.txt"
@@ -39,22 +41,39 @@ class Entry:
     @property
     def is_begun(self) -> bool:
         """Whether any weights were downloaded. `quickset fit` fetches configs alone."""
-        patterns = "blobs/*.incomplete", "snapshots/*/*.safetensors"
+        patterns = "blobs/*.incomplete", "snapshots/*/*.safetensors", "snapshots/**/*.gguf"
         return any(any(self.path.glob(pattern)) for pattern in patterns)
 
     def models(self) -> list[Checkpoint]:
-        """Return each branch or tag that is whole, or without any each commit that is."""
+        """Return each branch or tag that is whole, or else each commit, and each GGUF model."""
         refs = self.path / "refs"
         named = [path.relative_to(refs).as_posix() for path in refs.rglob("*") if path.is_file()]
         commits = [path.name for path in self.path.glob("snapshots/*/")]
-        return self._whole(named) or self._whole(commits)
+        return [*(self._whole(named) or self._whole(commits)), *_opened(self.ggufs())]
+
+    def ggufs(self) -> dict[str, Path]:
+        """Find its GGUF models, by their full names."""
+        files = Repository(self.id).cached_ggufs()
+        return {f"{self.id}:{names.tag(name, files)}": path for name, path in files.items()}
 
     def _whole(self, revisions: list[str]) -> list[Checkpoint]:
-        found = []
-        for revision in sorted(revisions, key=lambda name: (name != MAIN, name)):
-            with suppress(LoadError), offline():
-                found.append(Checkpoint(str(Repository(self.id, revision))))
-        return found
+        ordered = sorted(revisions, key=lambda name: (name != MAIN, name))
+        found = _opened(str(Repository(self.id, revision)) for revision in ordered)
+        return [checkpoint for checkpoint in found if checkpoint.path.is_dir()]
+
+    def delete_gguf(self, tag: str) -> None:
+        """Delete one of its GGUF models from every commit, or all of it if no other is left."""
+        files = Repository(self.id).cached_ggufs()
+        if len(found := names.choices(tag, files)) != 1:
+            raise LoadError(f"{self.id}:{tag} is not downloaded; `quickset models` lists what is")
+        if len(files) == 1 and not any(self.path.glob("snapshots/*/*.safetensors")):
+            return self.delete()
+        links = [f / part for f in self.path.glob("snapshots/*/") for part in names.parts(found[0])]
+        blobs = {link.parent / link.readlink() for link in links if link.is_symlink()}
+        used = {p.resolve() for p in self.path.glob("snapshots/**/*") if p not in links}
+        for path in [*(blob for blob in blobs if blob.resolve() not in used), *links]:
+            path.unlink(missing_ok=True)
+        return None
 
     def delete(self) -> None:
         """Delete it, with the files in the cache's shared store that nothing else uses."""
@@ -64,6 +83,14 @@ class Entry:
         DeleteCacheStrategy(0, repos=repos, cache_dir=self.path.parent, **doomed).execute()
         if self.path.exists():
             raise LoadError(f"{self.path} could not be deleted")
+
+
+def _opened(sources: Iterable[str]) -> list[Checkpoint]:
+    found = []
+    for source in sources:
+        with suppress(LoadError), offline():
+            found.append(open_checkpoint(source))
+    return found
 
 
 def entries() -> list[Entry]:
@@ -95,20 +122,37 @@ def has_config(name: str) -> bool:
 
 def complete(checkpoint: Checkpoint) -> None:
     """Fetch the files that another program left out of a cached commit, if the hub answers."""
-    entry = checkpoint.folder.parent.parent
+    entry = checkpoint.path.parent.parent
     if CACHE_ENTRY.fullmatch(entry.name):
         repository = Repository(Entry(entry).id, cache=entry.parent)
         with suppress(NotFound):
-            repository.fetch(checkpoint.folder.name, config_only=not checkpoint.is_whole)
+            repository.fetch(checkpoint.path.name, config_only=not checkpoint.is_whole)
 
 
-def folders_under(root: Path, depth: int = DEPTH) -> Iterator[Path]:
-    """Yield the folders with a config and weights, the root included."""
+def stores() -> list[Path]:
+    """List the folders in which Ollama and LM Studio keep their models on this machine."""
+    studios = (Path.home() / name / "models" for name in (".lmstudio", ".cache/lm-studio"))
+    return [*ollama.stores(), *(folder for folder in studios if folder.is_dir())]
+
+
+def models_under(root: Path) -> dict[str, Path]:
+    """Find folders with a config and weights, GGUF files and Ollama's manifests, and name each."""
+    if ollama.is_store(root):
+        return {ollama.name_of(path): path for path in ollama.manifests(root)}
+    found = {path.relative_to(root).as_posix(): path for path in _under(root, DEPTH)}
+    return {
+        root.name if path == root else name if path.is_dir() else names.stem(name): path
+        for name, path in found.items()
+    }
+
+
+def _under(root: Path, depth: int) -> Iterator[Path]:
+    yield from (root / name for name in names.models(path.name for path in root.glob("*")))
     if (root / "config.json").is_file():
         yield from [root] if is_whole(root) else []
     elif depth:
         for inner in sorted(root.glob("[!.]*/")):
-            yield from folders_under(inner, depth - 1)
+            yield from _under(inner, depth - 1)
 
 
 def is_drafter(checkpoint: Checkpoint) -> bool:
@@ -119,4 +163,5 @@ def is_drafter(checkpoint: Checkpoint) -> bool:
 
 
 def has_tokenizer(checkpoint: Checkpoint) -> bool:
-    return any((checkpoint.folder / name).is_file() for name in TOKENIZERS)
+    path = checkpoint.path
+    return path.is_file() or any((path / name).is_file() for name in TOKENIZERS)

@@ -1,4 +1,4 @@
-"""Finds the folder that holds a model, and downloads it from the hub if need be."""
+"""Finds the folder or the GGUF file that holds a model, and downloads it if need be."""
 
 import logging
 from collections.abc import Iterator
@@ -10,12 +10,12 @@ from typing import Literal
 
 from ..errors import LoadError, one_line
 from . import weights
-from .hub import CACHE_ENTRY, MAIN, NotFound, Repository
+from .gguf import names, ollama
+from .hub import CACHE_ENTRY, MAIN, NotFound, Repository, is_header_only
 
 log = logging.getLogger(__name__)
 
 WEIGHTS = "model*.safetensors"
-USE_SAFETENSORS = "Use a safetensors copy of the model, such as mlx-community's or the original"
 
 Wanted = Literal["nothing", "missing", "newest"]  # what may be downloaded
 _wanted = ContextVar[Wanted]("wanted", default="missing")
@@ -41,35 +41,49 @@ def _downloading(wanted: Wanted) -> Iterator[None]:
 
 
 def locate(name: str, config_only: bool = False) -> tuple[str, Path]:
-    """Return a model's full name and its folder, downloading a repository that is not all here."""
+    """Return a model's full name and its place, downloading a repository that is not all here."""
     path = Path(name).expanduser()
     if name and path.is_dir() and not (path / "snapshots").is_dir():
-        folder = path
+        found = path if (path / "config.json").is_file() else _sole_gguf(path) or path
     elif CACHE_ENTRY.fullmatch(path.name) and path.is_dir():
         repository = replace(Repository.parse(path.name), cache=path.parent)
         name = repository.id
-        folder = _fetch(replace(repository, revision=_sole_revision(path)), config_only)
-    elif name.lower().endswith(".gguf"):
-        raise LoadError(f"{name} is a GGUF file, which MLX's models do not read. {USE_SAFETENSORS}")
+        found = _fetch(replace(repository, revision=_sole_revision(path)), config_only)
+    elif manifest := path if ollama.is_manifest(path) else ollama.find(name):
+        return ollama.name_of(manifest), manifest
     elif path.is_file():
-        raise LoadError(f"{name} is not a folder. Give the folder that holds config.json")
-    elif name.startswith(("/", ".", "~")):
-        raise LoadError(f"{name} is not a folder")
+        if not names.is_gguf(name) and path.suffix:  # a blob of a store has no suffix
+            raise LoadError(f"{name} is not a folder. Give the folder that holds config.json")
+        return name, path.with_name(names.parts(path.name)[0])
+    elif name.startswith(("/", ".", "~")) or (names.is_gguf(name) and ":" not in name):
+        raise LoadError(f"{name} is not a {'file' if names.is_gguf(name) else 'folder'}")
     else:
         repository = Repository.parse(name)
-        name, folder = str(repository), _fetch(repository, config_only)
-    if config_only and (folder / "config.json").is_file():
-        return name, folder
-    if problem := _problem(folder, name):
+        found = _fetch(repository, config_only)
+        if found.is_file():
+            repository = replace(repository, tag=repository.tag or names.tag(found.name))
+        name = str(repository)
+    if found.is_file() or (config_only and (found / "config.json").is_file()):
+        return name, found
+    if problem := _problem(found):
         raise LoadError(f"{name} {problem}")
-    return name, folder
+    return name, found
+
+
+def _sole_gguf(folder: Path) -> Path | None:
+    found = names.models(path.name for path in folder.iterdir())
+    if found[1:]:
+        raise LoadError(f"{folder} holds several GGUF files. Name one, such as {folder / found[0]}")
+    return folder / found[0] if found else None
 
 
 def _fetch(repository: Repository, config_only: bool) -> Path:
-    """Return a repository's folder. A copy that has all that is needed takes no network."""
+    """Return a repository's folder or file. A copy that has all that is needed takes no network."""
     wanted, (cached, lacks_files) = _wanted.get(), repository.cached()
     whole = cached if cached and is_whole(cached) else None
     usable = cached if config_only and cached and (cached / "config.json").is_file() else whole
+    if (file := repository.cached_gguf()) or repository.tag:
+        usable, whole, lacks_files = file, None, False
     if usable and wanted != "newest" and (config_only or wanted == "nothing" or not lacks_files):
         return usable
     if wanted == "nothing":
@@ -82,19 +96,21 @@ def _fetch(repository: Repository, config_only: bool) -> Path:
         if usable:
             log.warning("Using the copy in the cache as it is. %s", one_line(error))
             return usable
-        if cached and isinstance(error, NotFound):
-            problem = _problem(cached, repository.id)
-            raise LoadError(f"{repository} {problem}. {error}") from error
+        if cached and isinstance(error, NotFound) and not repository.tag:
+            raise LoadError(f"{repository} {_problem(cached)}. {error}") from error
         raise
     if not (config_only or (whole and whole.name == commit)):
         log.info("Fetching %s from Hugging Face", repository)
-    folder = repository.fetch(commit, config_only)
+    found = repository.fetch(commit, config_only)
     # An update takes effect when it is whole, so that one that stops leaves a model that works.
-    if folder.is_dir() and (not cached or is_whole(folder)):
+    if found.is_file():
+        if not is_header_only(found) and not (cached and is_whole(cached)):
+            repository.point_to(commit)
+    elif found.is_dir() and (not cached or is_whole(found)):
         repository.point_to(commit)
-    if is_whole(folder):
+    if found.is_dir() and is_whole(found):
         repository.discard_remains()
-    return folder
+    return found
 
 
 def _sole_revision(entry: Path) -> str:
@@ -105,10 +121,10 @@ def _sole_revision(entry: Path) -> str:
 
 
 def is_whole(folder: Path) -> bool:
-    return not _problem(folder, "")
+    return not _problem(folder)
 
 
-def _problem(folder: Path, name: str) -> str | None:
+def _problem(folder: Path) -> str | None:
     """Say why the folder cannot be served, in words that follow its name."""
     has_config = (folder / "config.json").is_file()
     if has_config and weights.weight_files(folder):
@@ -118,8 +134,6 @@ def _problem(folder: Path, name: str) -> str | None:
             "is a LoRA adapter, not a whole model. Merge it into its base model, with"
             " `mlx_lm.fuse` or PEFT's `merge_and_unload`, and serve the result"
         )
-    if any(folder.glob("*.gguf")) or "gguf" in Path(name).name.lower():
-        return f"is in GGUF, which MLX's models do not read. {USE_SAFETENSORS}"
     if has_config:
         return weights.problem(folder)
     inner = sorted([*folder.glob("*/config.json"), *folder.glob("*/*/config.json")])

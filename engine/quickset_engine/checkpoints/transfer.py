@@ -5,6 +5,7 @@ threads keep the process alive after Ctrl-C until their files are done.
 """
 
 import hashlib
+import os
 import shutil
 import threading
 import time
@@ -64,6 +65,14 @@ class Transfer:
             self.discard()
             raise OSError("a file arrived with the wrong checksum or size. Try again")
         joined.replace(self.target)
+
+    def head(self, path: Path, nbytes: int) -> None:
+        """Write only the first bytes, to a file that has the whole size but takes no more room."""
+        if _length(path) < self.size:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)
+            self._append(path, 0, min(nbytes, self.size))
+            os.truncate(path, self.size)
 
     def discard(self) -> None:
         """Delete what any attempt at this file left, the hub's own client's too."""

@@ -57,7 +57,7 @@ class Rank:
             self._checkpoint.quantize(options.quantize)
         self._backend = load_backend(options.kernels, options.home)
         self._limit = options.memory or machine.safe_memory()
-        facts = facts_of(self._checkpoint.folder, options, self._backend.traits)
+        facts = facts_of(self._checkpoint.path, options, self._backend.traits)
         while True:
             with link.within(self.patience):
                 message = link.receive()

@@ -22,7 +22,7 @@ class ServedPipeline(LanguageModel):
 
     def __init__(self, leader: Leader, source: str, options: Options, stall_s: float) -> None:
         found = catalog.find(source)
-        super().__init__(found.name, source, found.folder, "language", options)
+        super().__init__(found.name, source, found.path, "language", options)
         self._leader, self._stall_s = leader, stall_s
 
     def plan(self) -> None:

@@ -39,7 +39,7 @@ class PipelineModel(LoadedModel):
         self.leader = leader
         backend = backend or load_backend(options.kernels, options.home)
         checkpoint = catalog.find(name)
-        facts = facts_of(checkpoint.folder, options, backend.traits)
+        facts = facts_of(checkpoint.path, options, backend.traits)
         own = {
             "facts": [facts],
             "limits": [options.memory or machine.safe_memory()],

@@ -8,7 +8,8 @@ from functools import cached_property
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from ..checkpoints.checkpoint import Checkpoint, plain_path
+from ..checkpoints import open_checkpoint
+from ..checkpoints.checkpoint import plain_path
 from ..errors import LoadError, RequestError
 from .kinds import BERTS, ROBERTAS, kind_of
 from .recipe import Recipe
@@ -21,8 +22,8 @@ MAX_ROWS = 4096  # of a pass over several texts
 
 class EncoderCheckpoint:
     def __init__(self, name: str) -> None:
-        self.files = files = Checkpoint(name)
-        self.name, self.folder, self.config = files.name, files.folder, files.config
+        self.files = files = open_checkpoint(name)
+        self.name, self.folder, self.config = files.name, files.path, files.config
         if not (kind := kind_of(files)):
             raise LoadError(f"{name} is not a BERT, XLM-RoBERTa or Qwen3 encoder")
         self.kind = kind

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from ..checkpoints import Checkpoint
+from ..checkpoints import Checkpoint, GgufCheckpoint
 from ..errors import LoadError
 from .recipe import (
     QWEN3_EMBEDDER,
@@ -34,10 +34,12 @@ class Incomplete(LoadError):
 
 def kind_of(checkpoint: Checkpoint) -> Kind | None:
     """Return an encoder's kind, or None for what may be a language model. Refuse all else."""
+    if isinstance(checkpoint, GgufCheckpoint):  # it has refused to open as anything else
+        return None
     with checkpoint.reading("modules"):
         if kind := _kind(checkpoint):
             try:
-                Recipe(checkpoint.folder, kind, checkpoint.config["model_type"] not in BERTS)
+                Recipe(checkpoint.path, kind, checkpoint.config["model_type"] not in BERTS)
             except MissingFile as error:
                 raise Incomplete(
                     f"{checkpoint.name} cannot embed: {error}. Use the original model, or copy"
@@ -49,7 +51,7 @@ def kind_of(checkpoint: Checkpoint) -> Kind | None:
 def _kind(checkpoint: Checkpoint) -> Kind | None:
     name, config = checkpoint.name, checkpoint.config
     family, classes = config.get("model_type"), str(config.get("architectures"))
-    modules = dict(modules_in(checkpoint.folder))
+    modules = dict(modules_in(checkpoint.path))
     if task := _other_task(checkpoint, modules):
         raise LoadError(f"{name} is {task}. Use a language model, an embedder or a reranker")
     is_classifier = CLASSIFIER in classes and "Pooling" not in modules
@@ -57,7 +59,7 @@ def _kind(checkpoint: Checkpoint) -> Kind | None:
         return "rerank" if is_classifier else "embedding"
 
     # A converted Qwen3 encoder has the very files of a chat model. Only its name tells.
-    title = title_of(checkpoint.folder) if family == "qwen3" else ""
+    title = title_of(checkpoint.path) if family == "qwen3" else ""
     kind: Kind
     if is_classifier or "LogitScore" in modules or QWEN3_RERANKER in title:
         kind = "rerank"
@@ -77,7 +79,7 @@ def _kind(checkpoint: Checkpoint) -> Kind | None:
 
 def _other_task(checkpoint: Checkpoint, modules: Collection[str]) -> str | None:
     """Say what a model is, if it was trained for a task that no route serves."""
-    folder, classes = checkpoint.folder, str(checkpoint.config.get("architectures"))
+    folder, classes = checkpoint.path, str(checkpoint.config.get("architectures"))
     saved_as = read_json(folder / "config_sentence_transformers.json").get("model_type")
     if "ColBERT" in f"{classes} {saved_as}" or ("Dense" in modules and "Pooling" not in modules):
         return "a ColBERT model, which gives a vector for each token"

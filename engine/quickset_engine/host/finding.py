@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .. import encoders
-from ..checkpoints import Checkpoint, library
+from ..checkpoints import Checkpoint, library, open_checkpoint
 from ..errors import LoadError
 from ..loading import catalog
 from ..loading.plan import LoadPlan, download
@@ -50,7 +50,7 @@ def find_models(
     found = catalog.find(default) if is_encoder else download(default, options)
     kind: Kind = encoders.kind_of(found) or "language"  # its other files may yet say so
     served = LanguageModel if kind == "language" else EncoderModel
-    return _distinct([served(found.name, default, found.folder, kind, options), *others])
+    return _distinct([served(found.name, default, found.path, kind, options), *others])
 
 
 def find_offered(options: Options, offer: Sequence[str], folders: Sequence[Path]) -> list[Model]:
@@ -66,7 +66,7 @@ def find_offered(options: Options, offer: Sequence[str], folders: Sequence[Path]
         for cached in entry.models():
             with _left_out_if_refused():
                 kind = kind_of(cached)
-                models.append(_offered(cached.name, cached.name, cached.folder, kind, options))
+                models.append(_offered(cached.name, cached.name, cached.path, kind, options))
     return models
 
 
@@ -84,16 +84,15 @@ def _named(source: str, options: Options) -> Model:
     if not (found := _described(source)).is_whole:
         kind_of(found)  # a refusal comes before the download
     found = catalog.find(source)
-    is_folder = found.folder == Path(source).expanduser()
-    name = found.folder.absolute().name if is_folder else found.name
-    return _offered(name, source, found.folder, kind_of(found), options)
+    is_folder = found.path == Path(source).expanduser()
+    name = found.path.absolute().name if is_folder else found.name
+    return _offered(name, source, found.path, kind_of(found), options)
 
 
 def _under(root: Path, options: Options) -> Iterator[Model]:
-    for folder in library.folders_under(root):
-        name = root.name if folder == root else folder.relative_to(root).as_posix()
+    for name, path in library.models_under(root).items():
         with _left_out_if_refused():
-            yield _offered(name, str(folder), folder, kind_of(Checkpoint(str(folder))), options)
+            yield _offered(name, str(path), path, kind_of(open_checkpoint(str(path))), options)
 
 
 @contextmanager
@@ -111,7 +110,7 @@ def _offered(name: str, source: str, folder: Path, kind: Kind, options: Options)
     drafter = options.drafter if options.drafter in ("none", "lookup") else "auto"
     model = LanguageModel(name, source, folder, kind, replace(options, drafter=drafter))
     with suppress(LoadError, AttributeError, TypeError, ValueError):  # a load names the fault
-        stored = Checkpoint(str(folder))
+        stored = open_checkpoint(str(folder))
         model.context = min(stored.context, options.context or stored.context)
         quantize = None if stored.bits else options.quantize
         context = options.context and model.context
@@ -124,8 +123,8 @@ def _distinct(models: Iterable[Model]) -> list[Model]:
     kept: dict[Path, Model] = {}
     for model in models:
         if any(model.name.lower() == other.name.lower() for other in kept.values()):
-            model.name = str(model.folder)
-        if (first := kept.setdefault(model.folder.resolve(), model)) is not model:
+            model.name = str(model.path)
+        if (first := kept.setdefault(model.path.resolve(), model)) is not model:
             first.aliases += model.aliases
     for model in kept.values():  # a revision is named only to tell it from another
         repository = model.name.partition("@")[0]

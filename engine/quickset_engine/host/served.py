@@ -44,9 +44,9 @@ class ServedModel(ABC, Generic[Work]):
     info: ModelInfo
     tend_every_s = math.inf  # the longest that the host may leave between two calls of `tend`
 
-    def __init__(self, name: str, source: str, folder: Path, kind: Kind, options: Options) -> None:
+    def __init__(self, name: str, source: str, path: Path, kind: Kind, options: Options) -> None:
         self.name, self.kind, self.options = name, kind, options
-        self.source, self.folder = source, folder  # a repository or folder, and where its files are
+        self.source, self.path = source, path  # as a user names it, and its folder or GGUF file
         self.aliases = [name, source]
         self.state: State = "unloaded"
         self.context: int | None = None

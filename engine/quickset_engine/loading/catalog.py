@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..checkpoints import Checkpoint
+from ..checkpoints import Checkpoint, open_checkpoint
+from ..checkpoints.gguf import names
 from ..checkpoints.hub import NotFound
 
 _DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
@@ -17,7 +18,7 @@ _DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 # The words of a name that tell how weights are stored, and not which weights they are.
 STORAGE = re.compile(
     r"(mixed)?\d+(\.\d+)?(bits?|bpw)|(b?f|fp|int|mxfp|nvfp|o?q|gs?)\d+e?|w\da\d+|\d+gb"
-    r"|mlx|hf|awq|gptq|dwq|optiq|qat|ud|bits?|mixed|quantized|quantised|dynamic|mtp"
+    r"|mlx|hf|awq|gptq|dwq|optiq|qat|ud|bits?|mixed|quantized|quantised|dynamic|mtp|gguf"
 )
 MAKERS = "meta", "nvidia"  # they put their name before the model's, and converters drop it
 
@@ -55,7 +56,7 @@ def repository(name: str) -> str:
 def find(name: str, config_only: bool = False) -> Checkpoint:
     """Open a checkpoint by any name that a user may give, and suggest one for a near miss."""
     try:
-        return Checkpoint(name if Path(name).is_dir() else repository(name), config_only)
+        return open_checkpoint(name if Path(name).exists() else repository(name), config_only)
     except NotFound as error:
         known = {spelling.lower(): spelling for spelling in (*MODELS, *MODELS.values())}
         close = difflib.get_close_matches(name.lower(), known, 1, 0.9 if "/" in name else 0.6)
@@ -93,6 +94,8 @@ def _entry(model: str) -> dict[str, Any]:
 
 def _weights(name: str) -> list[str]:
     """Return the words of a name that say which weights the repository or folder holds."""
+    name = re.sub(r"(?<=/)([^/:]+):[^:]+$", r"\1", name)  # REPO:QUANT
+    name = names.QUANT.sub("", names.stem(name)) if names.is_gguf(name) else name
     path = Path(name).resolve() if Path(name).name in ("", "..") else Path(name)
     if path.parent.name == "snapshots":  # in Hugging Face's cache: models--owner--name/snapshots/x
         path = path.parent.parent

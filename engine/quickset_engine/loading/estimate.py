@@ -1,15 +1,18 @@
 """Estimates what a model takes, by building it whole and never evaluating it."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import mlx.core as mx
 
 from ..backends import Backend, Traits
-from ..checkpoints import Checkpoint
+from ..checkpoints import Checkpoint, GgufCheckpoint
 from ..models import Model, seam
 from ..models.attention import attend
 from ..models.build import blank_module, lazy_module
+from ..models.gguf_module import gguf_module, held_bytes
 from ..models.long_rope import tree_model
 from ..models.stock_model import StockModel
 
@@ -23,12 +26,14 @@ class Estimate:
 
 def estimate(checkpoint: Checkpoint, traits: Traits, kv_bits: int | None = None) -> Estimate:
     """Go by the headers of the weights if they are here, and else by the config."""
-    build = lazy_module if checkpoint.is_whole else blank_module
+    build: Callable[[Any], seam.Module] = lazy_module if checkpoint.is_whole else blank_module
+    if is_gguf := isinstance(checkpoint, GgufCheckpoint):
+        build = gguf_module
     with checkpoint.reading("weights" if checkpoint.is_whole else "config.json"):
         module = build(checkpoint)
         tables = [m for m in module.modules() if isinstance(m, seam.EMBEDDINGS)]
         dtype = tables[0](mx.array([0])).dtype if tables else mx.bfloat16
-        weights = seam.weight_bytes(module)
+        weights = held_bytes(module, traits, dtype) if is_gguf else seam.weight_bytes(module)
         lazy = replace(
             traits,
             packs_weights=False,

@@ -11,19 +11,21 @@ from . import catalog
 MIN_RATIO = 5
 
 
-def candidates(model: str, config: Mapping[str, Any], has_mtp_head: bool = False) -> list[str]:
+def candidates(
+    model: str, config: Mapping[str, Any], has_mtp_head: bool = False, shrink: float = 1.0
+) -> list[str]:
     """List the drafters that have weights, the best first.
 
     Published partners come first, then the model's own MTP head, a small sibling, and a small model
-    of any vocabulary.
+    of any vocabulary. A sibling's weights are held in `shrink` of the bits that the model's have.
     """
     text = config.get("text_config") or config
     own = [model] if has_mtp_head else []
     sibling = catalog.sibling_for(config.get("model_type", ""), text.get("vocab_size"))
     small = [
         name
-        for name in (sibling, catalog.FALLBACK)
-        if name and MIN_RATIO * catalog.SIZES[name].parameters <= active_parameters(text)
+        for name, share in ((sibling, shrink), (catalog.FALLBACK, 1.0))
+        if name and MIN_RATIO * share * catalog.SIZES[name].parameters <= active_parameters(text)
     ]
     return list(dict.fromkeys([*catalog.drafters_for(model), *own, *small]))
 

@@ -38,7 +38,7 @@ class LoadedModel:
         """Carry out a plan."""
         self.options, self.checkpoint = options, checkpoint = plan.options, plan.checkpoint
         self.backend = backend = backend or load_backend(options.kernels, options.home)
-        self._stamp = files_stamp(checkpoint.folder)  # before any weight is read
+        self._stamp = files_stamp(checkpoint.files)  # before any weight is read
         self.tokenizer, self.vocabulary = checkpoint.tokenizer, checkpoint.vocabulary
         machine.limit_memory(plan.memory.limit, plan.memory.buffer_cache, options.wire)
 
@@ -114,7 +114,7 @@ class LoadedModel:
         remove_stale(options.home)
         if options.disk_cache:
             info, draft = self.info, self._drafter.checkpoint
-            drafter = draft and (files_stamp(draft.folder), self._drafter.kind, self._drafter.bits)
+            drafter = draft and (files_stamp(draft.files), self._drafter.kind, self._drafter.bits)
             facts = self._stamp, self.checkpoint.bits, options.kv_bits, self.target.no_trees
             key = setup_key([*facts, drafter, info.kernels, sorted(info.fallbacks)])
             disk = Disk(folder_for(options.home, key), info.name, options.disk_cache)
@@ -153,7 +153,7 @@ class LoadedModel:
     def _budget_setup(self) -> dict[str, str]:
         checkpoint = self.checkpoint
         return {
-            "model": str(checkpoint.folder.resolve()),
+            "model": str(checkpoint.path.resolve()),
             "weights": f"{checkpoint.weight_bytes} bytes, {checkpoint.bits} bits",
             "caches": f"{self.options.kv_bits or 16} bits",
             "drafter": self.info.drafter + (" as a chain" if self.options.chain else ""),

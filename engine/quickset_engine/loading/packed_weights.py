@@ -21,7 +21,7 @@ from ..backends import Backend
 from ..backends.backend import Packed
 from ..cache import folders
 from ..cache.setup import files_stamp, setup_key
-from ..checkpoints import Checkpoint
+from ..checkpoints import Checkpoint, GgufCheckpoint
 from ..errors import one_line
 from ..models import Model, load_model
 from ..options import Options
@@ -36,9 +36,10 @@ LARGEST_HEADER = 1 << 26
 
 def load_packed(checkpoint: Checkpoint, backend: Backend, options: Options) -> Model:
     """Load a model, from its packed weights if they are on disk, and else put them there."""
-    if not (backend.blank_matrix and options.disk_cache and checkpoint.weight_bytes >= LEAST_BYTES):
+    is_dear = checkpoint.weight_bytes >= LEAST_BYTES and not isinstance(checkpoint, GgufCheckpoint)
+    if not (backend.blank_matrix and options.disk_cache and is_dear):
         return load_model(checkpoint, backend)
-    key = setup_key([FORMAT, files_stamp(checkpoint.folder), checkpoint.bits, backend.name])
+    key = setup_key([FORMAT, files_stamp(checkpoint.files), checkpoint.bits, backend.name])
     path = folders.folder_for(options.home, key) / folders.WEIGHTS
     matrices = _read(path, backend)
     stored, is_kept = iter(matrices[:]), bool(matrices)

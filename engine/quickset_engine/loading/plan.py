@@ -17,7 +17,7 @@ from ..scheduling.memory import Footprint, Memory
 from ..speculation.drafters.trained import has_mtp_head
 from ..vision import image_format
 from . import catalog
-from .drafters import DrafterPlan, plan_drafter
+from .drafters import DRAFT_BITS, DrafterPlan, plan_drafter
 from .estimate import Estimate, estimate
 from .ladder import candidates
 
@@ -72,7 +72,8 @@ class LoadPlan:
         if self.options.drafter != "auto":
             return self._beside(self.options.drafter)
         stored = self.checkpoint
-        return self._descend(candidates(stored.name, stored.config, has_mtp_head(stored)))
+        shrink = DRAFT_BITS / 16 if self.traits.packs_weights and not stored.bits else 1.0
+        return self._descend(candidates(stored.name, stored.config, has_mtp_head(stored), shrink))
 
     def settle(self, load: Callable[[DrafterPlan], Result]) -> tuple[Self, Result]:
         """Download the drafter and `load` it. If that fails, auto goes on down the ladder."""
@@ -132,7 +133,7 @@ def describe(checkpoint: Checkpoint, options: Options) -> ModelInfo:
     """Say enough to prepare a request, on any thread. A load settles drafter and capacity."""
     context = options.context or checkpoint.context
     preset = catalog.preset_for(checkpoint.name)
-    sampling, vision = recommended(checkpoint.folder, preset), image_format(checkpoint)
+    sampling, vision = recommended(checkpoint.generation_config, preset), image_format(checkpoint)
     info = ModelInfo(
         checkpoint.name, "", context, context, checkpoint.vocab, "", {}, sampling, vision
     )

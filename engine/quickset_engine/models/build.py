@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx_lm import utils
 from mlx_lm.models.base import BaseModelArgs
 
-from ..checkpoints import Checkpoint
+from ..checkpoints import Checkpoint, GgufCheckpoint
 from ..checkpoints.checkpoint import plain_path
 from ..checkpoints.reading import Config, text_settings
 from ..checkpoints.tensors import has_own_head
@@ -33,8 +33,10 @@ def lazy_module(
     checkpoint: Checkpoint, classes: tuple[type, type] | None = None, **changes: Any
 ) -> seam.Module:
     """Build it on the weights' files. `classes` replace mlx-lm's model and its arguments."""
+    if isinstance(checkpoint, GgufCheckpoint):
+        raise LoadError(f"{checkpoint.name} is in GGUF, and this needs a model's safetensors")
     require_support(checkpoint)
-    with plain_path(checkpoint.folder) as folder:
+    with plain_path(checkpoint.path) as folder:
         config = arguments(checkpoint.config, has_own_head(folder)) | changes
         own = classes or _fitting(checkpoint, config)
         module, config = utils.load_model(
@@ -47,16 +49,22 @@ def lazy_module(
     return module
 
 
-def blank_module(checkpoint: Checkpoint) -> seam.Module:
-    """Build it from the config alone, with weights of the types that the config states."""
+def bare_module(checkpoint: Checkpoint, dtype: mx.Dtype) -> seam.Module:
+    """Build it from the config alone, with random weights that must never be evaluated."""
     require_support(checkpoint)
-    config = arguments(checkpoint.config)
-    stated = checkpoint.text_config | config
-    model_class, args_class = _classes(checkpoint, config)
+    model_class, args_class = _classes(checkpoint, config := arguments(checkpoint.config))
     module = model_class(args_class.from_dict(config))
-    module.set_dtype(DTYPES.get(stated.get("dtype") or stated.get("torch_dtype", ""), mx.bfloat16))
+    module.set_dtype(dtype)
     module.eval()
     _correct(module, checkpoint)
+    return module
+
+
+def blank_module(checkpoint: Checkpoint) -> seam.Module:
+    """Build it so, with weights of the types that the config states."""
+    stated = checkpoint.text_config | checkpoint.config
+    dtype = DTYPES.get(stated.get("dtype") or stated.get("torch_dtype", ""), mx.bfloat16)
+    module = bare_module(checkpoint, dtype)
     if not checkpoint.bits:
         return module
     stored = stated.get("quantization") or stated.get("quantization_config") or {}

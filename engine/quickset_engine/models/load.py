@@ -8,12 +8,13 @@ import mlx.core as mx
 
 from .. import progress
 from ..backends import Backend
-from ..checkpoints import Checkpoint
+from ..checkpoints import Checkpoint, GgufCheckpoint
 from ..errors import one_line
 from ..tree import Tree
 from . import audit, seam
 from .attention import attend
 from .build import lazy_module
+from .gguf_module import gguf_module
 from .interface import Model, Segment
 from .long_rope import tree_model
 from .seam import MISFITS
@@ -28,7 +29,10 @@ def load_model(
 ) -> Model:
     """Load it to take trees if it can, else to decode plainly on our ops, else on MLX's."""
     with checkpoint.reading("weights"), progress.loading(checkpoint.name, checkpoint.weight_bytes):
-        module = build(checkpoint)
+        if isinstance(checkpoint, GgufCheckpoint):
+            module = gguf_module(checkpoint)
+        else:
+            module = build(checkpoint)
         seam.install_ops(module, backend, attend)
         try:
             return checked(tree_model(module, backend), checkpoint)

@@ -20,6 +20,7 @@ from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from ..backends import Backend
+from ..backends.ops.reference import Matrix
 
 Module = Any  # mlx-lm's classes have no types
 
@@ -120,9 +121,12 @@ def install_ops(
                 module[name] = copy.copy(child)
     swapped = set()
     for module in model.modules():
-        if _wants_matrix(module, backend):
+        if reads_weights and hasattr(module, "read_weight"):  # MLX cannot read GGUF lazily
             swapped.add("matrix")
-            _use_matrix(module, backend)
+            module.read_weight(backend)
+        elif wants_matrix(module, backend):
+            swapped.add("matrix")
+            use_matrix(module, backend)
         elif isinstance(call := type(module).__call__, FunctionType):
             scope = call.__globals__
             names = {
@@ -164,9 +168,9 @@ def _with_globals(function: FunctionType, scope: dict[str, Any]) -> FunctionType
     return twin
 
 
-def _use_matrix(module: Module, backend: Backend) -> None:
-    bias, bits = module.get("bias"), module.bits if "scales" in module else 0
-    outputs = module.weight.shape[0]
+def use_matrix(module: Module, backend: Backend) -> None:
+    """Hand a layer's weights to the back end."""
+    bits, outputs = module.bits if "scales" in module else 0, module.weight.shape[0]
     # Stock code also multiplies by the transpose of a weight for each head, so those stay.
     take = module.get if isinstance(module, PER_HEAD) else module.pop
     weight, mode = take("weight"), module.mode if bits else "affine"
@@ -174,6 +178,14 @@ def _use_matrix(module: Module, backend: Backend) -> None:
     matrix = backend.matrix(weight, scales, bits, mode)
     if not bits and "weight" not in module:
         module.bytes_saved = max(0, weight.nbytes - matrix.nbytes)
+    route(module, matrix, outputs)
+    if not bits and isinstance(module, LINEAR + EMBEDDINGS):  # some families read it directly
+        override(module, weight=property(lambda _: matrix.rows(mx.arange(outputs))))
+
+
+def route(module: Module, matrix: Matrix, outputs: int) -> None:
+    """Have a layer compute with a back end's matrix."""
+    bias = module.get("bias")
 
     def through_experts(_: Module, x: mx.array, indices: mx.array, **_hints: bool) -> mx.array:
         indices = mx.broadcast_to(indices, mx.broadcast_shapes(x.shape[:-2], indices.shape))
@@ -192,17 +204,15 @@ def _use_matrix(module: Module, backend: Backend) -> None:
         override(module, __call__=lambda _, x: matrix.apply(x, bias))
     else:
         override(module, __call__=staticmethod(matrix.rows), as_linear=staticmethod(matrix.apply))
-    if not bits and isinstance(
-        module, LINEAR + EMBEDDINGS
-    ):  # a few families read a weight directly
-        override(module, weight=property(lambda _: matrix.rows(mx.arange(outputs))))
 
 
-def _wants_matrix(module: Module, backend: Backend) -> bool:
+def wants_matrix(module: Module, backend: Backend) -> bool:
+    if not (type(module) is stock_class(module) or hasattr(module, "read_weight")):
+        return False  # a correction has taken it over
     if not backend.traits.packs_weights:
-        is_half_experts = type(module) is SwitchLinear and module.weight.dtype != mx.float32
+        is_half_experts = stock_class(module) is SwitchLinear and module.weight.dtype != mx.float32
         return is_half_experts and not backend.traits.half_experts
-    if type(module) not in (*LINEAR, *EMBEDDINGS, *EXPERTS, *PER_HEAD):
+    if (kind := stock_class(module)) not in (*LINEAR, *EMBEDDINGS, *EXPERTS, *PER_HEAD):
         return False
     # Gemma 3n rewrites its narrowest weights in every pass.
-    return type(module) is not nn.Linear or module.weight.shape[-1] > 4
+    return kind is not nn.Linear or module.weight.shape[-1] > 4

@@ -38,6 +38,12 @@ class Penalties:
         if self._recent is not None:
             self._recent.extend(tokens)
 
+    def shift(self, token: int, path: Path) -> float:
+        """Return what is added to one token's logit after a path. Repetition scales it besides."""
+        s, count = self._sampling, self._counts[token] + path.count(token)
+        penalty = s.frequency_penalty * count + s.presence_penalty * bool(count)
+        return s.logit_bias.get(token, 0.0) - penalty
+
     def apply(self, logits: mx.array, paths: Sequence[Path]) -> mx.array:
         s = self._sampling
         written = np.fromiter(self._counts, int)

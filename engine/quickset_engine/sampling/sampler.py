@@ -97,6 +97,10 @@ class Sampler:
         """Apply the reply's own penalties, for a drafter whose rows have no one path."""
         return self._penalties.apply(logits, [()] * len(logits)) if self._penalties else logits
 
+    def shift(self, token: int, path: Path) -> float:
+        """Return the penalties on one token, for a drafter that has only a few of them."""
+        return self._penalties.shift(token, path) if self._penalties else 0.0
+
     def noise(self, position: int, tokens: Sequence[int]) -> list[float]:
         """What `scores` adds to these tokens' logits, for a drafter that has only a few of them."""
         low, high = struct.unpack("<II", self._key(position))

@@ -1,11 +1,9 @@
 """What a request asks of sampling, and what a model's makers recommend."""
 
-import json
 import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from ..errors import RequestError, one_line
@@ -51,22 +49,21 @@ class Sampling:
         return bool(shifts) or self.repetition_penalty != 1
 
 
-def recommended(folder: Path, preset: Mapping[str, Any] | None = None) -> Sampling:
-    """What a model's generation_config.json asks for, else `preset`, else a plain draw."""
-    penalty = (preset or {}).get("presence_penalty", 0.0)  # transformers has no key for it
-    plain, usual = Sampling(temperature=1.0, presence_penalty=penalty), _stated(preset or {})
+def recommended(config: Mapping[str, Any], preset: Mapping[str, Any] | None = None) -> Sampling:
+    """Return what a model's generation config asks for, else `preset`, else a plain draw."""
+    key = "presence_penalty"  # transformers does not know it, so a preset's holds in any case
+    plain = Sampling(temperature=1.0, presence_penalty=(preset or {}).get(key, 0.0))
+    usual = _stated(preset or {})
     try:
-        stated = _stated(json.loads((folder / "generation_config.json").read_bytes()))
-        return replace(plain, **stated or usual)
-    except FileNotFoundError:
-        pass
-    except (AttributeError, OSError, TypeError, ValueError) as error:
+        return replace(plain, **_stated(config) or usual)
+    except (TypeError, ValueError) as error:
         log.warning("Ignoring the sampling in generation_config.json: %s", one_line(error))
     return replace(plain, **usual)
 
 
 def _stated(config: Mapping[str, Any]) -> dict[str, Any]:
-    kinds = dict.fromkeys(["temperature", "top_p", "min_p", "repetition_penalty"], float)
+    names = "temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty"
+    kinds = dict.fromkeys(names, float)
     values = {
         name: kind(config[name])
         for name, kind in (kinds | {"top_k": int}).items()

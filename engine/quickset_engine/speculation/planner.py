@@ -164,6 +164,8 @@ class Planner:
                 decide = self.budget.should_continue
             for seq, nodes in asks:
                 if nodes[0].parent is None:
+                    if budgeted:
+                        seq.most_unread = self.budget.backlog(drafter.name, seq.output.remaining)
                     self._catch_up(drafter, seq)
             start = time.perf_counter()
             self._step(drafter, [ask for ask in asks if drafter.name in ask.seq.drafting])
@@ -194,12 +196,14 @@ class Planner:
     def _frontier(self, drafter: Drafter, plan: Plan) -> dict[int, list[Node]]:
         """For each sequence, the most probable nodes that the drafter has not looked below.
 
-        They include other sources' guesses, so one step can check a whole run of those.
+        They include other sources' guesses, so one step can check a whole run of those. A node that
+        would get no row is left out, since a step costs more for each node.
         """
         frontier = {}
+        least = 0.0 if self._rows else self.budget.least_score(plan.scores, len(plan.seqs))
         for member, (draft, best) in enumerate(zip(plan.drafts, plan.best, strict=True)):
             # The children of a full tree's last node would not get a row.
-            inner = [draft.root, *best[: self._max_nodes - 1]]
+            inner = [draft.root, *(n for n in best[: self._max_nodes - 1] if n.score >= least)]
             nodes = [n for n in inner if drafter.name not in n.asked and n.depth < draft.max_depth]
             if nodes and drafter.name in plan.seqs[member].drafting:
                 frontier[member] = nodes[: drafter.breadth or 1]

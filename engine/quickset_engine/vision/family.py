@@ -67,7 +67,7 @@ class Family(ImageFormat):
     @cached_property
     def weight_bytes(self) -> int:
         total = 0
-        for path in weight_files(self.checkpoint.folder):
+        for path in weight_files(self.checkpoint.path):
             with safe_open(path, "numpy") as file:
                 for name in filter(is_of_tower, file.keys()):
                     weight = file.get_slice(name)
@@ -81,7 +81,7 @@ class Family(ImageFormat):
         settings: dict[str, Any] = {}
         for name in "preprocessor_config.json", "processor_config.json":
             with suppress(FileNotFoundError):
-                stated = json.loads((self.checkpoint.folder / name).read_bytes())
+                stated = json.loads((self.checkpoint.path / name).read_bytes())
                 settings |= stated.get("image_processor") or stated
         settings |= self.low_detail if self.detail == "low" else {}
         return {key: value for key, value in settings.items() if value is not None}

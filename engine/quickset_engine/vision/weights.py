@@ -23,7 +23,7 @@ def lazy_tower(family: Family) -> Module:
     parts = classes.ModelConfig.from_dict(config)
     model = classes.Model(update_module_configs(parts, classes, config, ["text", "vision"]))
     weights: dict[str, Any] = {}
-    with plain_path(family.checkpoint.folder) as folder:
+    with plain_path(family.checkpoint.path) as folder:
         for path in folder.glob(WEIGHTS):
             stored: Any = mx.load(str(path))
             weights |= {family.renamed(name): stored[name] for name in filter(is_of_tower, stored)}

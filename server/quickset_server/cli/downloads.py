@@ -31,7 +31,7 @@ def pull(name: Name, drafter: flags.Drafter = "auto", memory: flags.Memory = Non
         if not is_drafter:
             kind_of(described)  # a refusal comes before the download
         found = catalog.find(name)
-        typer.echo(f"{found.name} is in {found.folder}")
+        typer.echo(f"{found.name} is in {found.path}")
         if is_drafter or not library.has_tokenizer(found):
             typer.echo("It cannot be served alone")
             return
@@ -43,7 +43,7 @@ def pull(name: Name, drafter: flags.Drafter = "auto", memory: flags.Memory = Non
             typer.echo(advice, err=True)
         _, draft = plan.with_drafter().settle(lambda drafter: drafter.checkpoint)
     if draft and draft.name != found.name:
-        typer.echo(f"Its drafter {draft.name} is in {draft.folder}")
+        typer.echo(f"Its drafter {draft.name} is in {draft.path}")
 
 
 def rm(names: Names, yes: Yes = False, home: flags.Home = None) -> None:

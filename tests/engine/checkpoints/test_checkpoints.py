@@ -11,7 +11,7 @@ from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 
 import tiny
 from quickset_engine import LoadError
-from quickset_engine.checkpoints import Checkpoint, locating
+from quickset_engine.checkpoints import locating, open_checkpoint
 from quickset_engine.loading import catalog
 from quickset_engine.models import load_model
 from quickset_engine.models.build import lazy_module
@@ -52,7 +52,7 @@ def cached(copy, *unfetched):
 def test_every_end_of_sequence_counts(copy):
     folder = copy(eos_token_id=0, text_config={"eos_token_id": [5, 6]})
     (folder / "generation_config.json").write_text('{"eos_token_id": [7]}', encoding="utf-8-sig")
-    tokenizer = Checkpoint(str(folder)).tokenizer
+    tokenizer = open_checkpoint(str(folder)).tokenizer
     assert tokenizer.eos_token_ids == {0, 5, 6, 7, tokenizer.eos_token_id}
 
 
@@ -67,7 +67,7 @@ def test_every_end_of_sequence_counts(copy):
     ],
 )
 def test_yarn_lengthens_the_context(copy, changes, context):
-    assert Checkpoint(str(copy(**changes))).context == context
+    assert open_checkpoint(str(copy(**changes))).context == context
 
 
 def test_both_spellings_of_rope_give_one_model(copy):
@@ -78,7 +78,7 @@ def test_both_spellings_of_rope_give_one_model(copy):
 
 @pytest.mark.parametrize("name", ["model [8 bit]", "modèle *?"])
 def test_a_path_may_hold_any_character(copy, best_backend, name):
-    checkpoint = Checkpoint(str(copy(name)))
+    checkpoint = open_checkpoint(str(copy(name)))
     assert not load_model(checkpoint, best_backend).no_trees
     assert checkpoint.tokenizer.encode("a")
 
@@ -97,7 +97,7 @@ def test_a_missing_shard_is_named(copy, listed):
     (folder / "model.safetensors").rename(folder / "model-00001-of-00002.safetensors")
     for name in "org/name", str(folder):
         with pytest.raises(LoadError, match="lacks model-00002-of-00002"):
-            Checkpoint(name)
+            open_checkpoint(name)
 
 
 def shard(source, folder, count, index=True, pattern="model-{:05d}-of-{:05d}.safetensors"):
@@ -112,19 +112,19 @@ def shard(source, folder, count, index=True, pattern="model-{:05d}-of-{:05d}.saf
 
 
 def logits(folder):
-    return lazy_module(Checkpoint(str(folder)))(mx.arange(9)[None])
+    return lazy_module(open_checkpoint(str(folder)))(mx.arange(9)[None])
 
 
 @pytest.mark.parametrize(("earlier", "later"), [(2, 3), (3, 2)])
 def test_the_index_decides_among_shards(copy, checkpoint, earlier, later):
     folder, new = copy(), checkpoint("qwen2", noise=0.1)
-    size = Checkpoint(new).weight_bytes
+    size = open_checkpoint(new).weight_bytes
     shard(folder, folder, earlier)
     (folder / "model.safetensors").rename(folder / "model copy.safetensors")
     shard(new, folder, later)
     next(folder.glob(f"*-of-0000{earlier}.*")).unlink()
     assert mx.array_equal(logits(folder), logits(new))
-    assert Checkpoint(str(folder)).weight_bytes == pytest.approx(size, rel=0.01)
+    assert open_checkpoint(str(folder)).weight_bytes == pytest.approx(size, rel=0.01)
 
 
 def test_an_earlier_save_never_stands_in(copy, checkpoint):
@@ -134,10 +134,10 @@ def test_an_earlier_save_never_stands_in(copy, checkpoint):
     shard(checkpoint("qwen2", noise=0.1), folder, 3)
     (folder / "model-00002-of-00003.safetensors").unlink()
     with pytest.raises(LoadError, match="lacks model-00002-of-00003"):
-        Checkpoint(str(folder))
+        open_checkpoint(str(folder))
     (folder / "model.safetensors.index.json").unlink()
     with pytest.raises(LoadError, match="several saves"):
-        Checkpoint(str(folder))
+        open_checkpoint(str(folder))
 
 
 @pytest.mark.parametrize("layout", ["stale index", "own names", "single", "extra"])
@@ -162,7 +162,7 @@ def test_other_layouts_of_weights(copy, checkpoint, layout):
 def test_a_clone_without_git_lfs_is_told_the_cure(copy):
     (weights := copy() / "model.safetensors").write_text("version https://git-lfs.github.com/spec")
     with pytest.raises(LoadError, match="git lfs pull"):
-        Checkpoint(str(weights.parent))
+        open_checkpoint(str(weights.parent))
 
 
 @pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
@@ -170,7 +170,7 @@ def test_a_processors_template_serves_where_the_tokenizer_has_none(copy, file):
     folder, chat = copy(), [{"role": "user", "content": "a"}]
 
     def rendered():
-        return Checkpoint(str(folder)).tokenizer.apply_chat_template(chat, tokenize=False)
+        return open_checkpoint(str(folder)).tokenizer.apply_chat_template(chat, tokenize=False)
 
     own = rendered()
     (folder / file).write_text(json.dumps({"chat_template": "Q: {{ messages[0].content }}"}))
@@ -178,7 +178,7 @@ def test_a_processors_template_serves_where_the_tokenizer_has_none(copy, file):
     settings = folder / "tokenizer_config.json"
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"chat_template": None}))
     assert rendered() == "Q: a"
-    assert Checkpoint(str(folder)).tokenizer.has_chat_template
+    assert open_checkpoint(str(folder)).tokenizer.has_chat_template
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -187,7 +187,7 @@ def test_files_that_windows_saved_read_the_same(copy, checkpoint, encoding):
     (folder / "chat_template.jinja").write_text(tiny.TEMPLATE)
     for path in *folder.glob("*.json"), *folder.glob("*.jinja"):
         path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
-    saved, clean = Checkpoint(str(folder)), Checkpoint(checkpoint("qwen2"))
+    saved, clean = open_checkpoint(str(folder)), open_checkpoint(checkpoint("qwen2"))
     assert saved.tokenizer.apply_chat_template(chat) == clean.tokenizer.apply_chat_template(chat)
     assert mx.array_equal(logits(folder), logits(clean.folder))
 
@@ -232,5 +232,5 @@ def test_a_fault_is_not_taken_for_a_limit(checkpoint, best_backend, monkeypatch,
 
     monkeypatch.setattr(TreeModel, "forward", fail)
     with pytest.raises(LoadError, match="alloc") as caught:
-        load_model(Checkpoint(checkpoint()), best_backend)
+        load_model(open_checkpoint(checkpoint()), best_backend)
     assert "positions" not in str(caught.value)

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from quickset_engine import LoadError, Options
 from quickset_engine.backends import planned_traits
-from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.checkpoints import open_checkpoint
 from quickset_engine.distributed import is_launched
 from quickset_engine.distributed.agreement import facts_of, require_agreement
 from quickset_engine.distributed.plan import PipelinePlan
@@ -23,7 +23,7 @@ TRAITS = planned_traits("cpu")
 
 
 def plan(model, *limits):
-    return PipelinePlan.of(LoadPlan.alone(Checkpoint(model), Options(), TRAITS), limits).memory
+    return PipelinePlan.of(LoadPlan.alone(open_checkpoint(model), Options(), TRAITS), limits).memory
 
 
 def test_fit_gives_more_layers_to_more_memory(checkpoint):

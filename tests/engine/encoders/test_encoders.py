@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from quickset_engine import LoadError, Options, RequestError
-from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.checkpoints import open_checkpoint
 from quickset_engine.encoders import Encoder, EncoderCheckpoint, bert, kind_of
 from quickset_engine.encoders.texts import QUESTION
 
@@ -117,7 +117,7 @@ def test_the_older_form_of_pooling_is_read(tmp_path):
 
 
 def kind(folder):
-    return kind_of(Checkpoint(str(folder)))
+    return kind_of(open_checkpoint(str(folder)))
 
 
 def test_kinds(checkpoint, tmp_path):
@@ -169,7 +169,7 @@ def test_a_look_alike_is_refused(tmp_path, name, file, changes, cause):
 
 @pytest.mark.parametrize("architecture", ["LlamaModel", "LlamaForSequenceClassification"])
 def test_a_decoder_that_writes_no_text_is_no_language_model(checkpoint, architecture):
-    (found := Checkpoint(checkpoint())).config["architectures"] = [architecture]
+    (found := open_checkpoint(checkpoint())).config["architectures"] = [architecture]
     with pytest.raises(LoadError, match="llama"):
         kind_of(found)
 

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from helpers import SMALL
 from quickset_engine import Sampling
-from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.checkpoints import open_checkpoint
 from quickset_engine.loading import catalog
 from quickset_engine.loading.ladder import candidates
 from quickset_engine.sampling.settings import recommended
@@ -108,7 +108,7 @@ def test_the_default_model_suits_the_machine():
 
 def test_a_short_name_loads_its_repository():
     checkpoint = catalog.find("SmolLM2-135M")
-    assert checkpoint.folder == Checkpoint(SMALL).folder
+    assert checkpoint.path == open_checkpoint(SMALL).path
     assert catalog.SIZES[SMALL][:2] == (checkpoint.weight_bytes, True)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from quickset_engine import Options
 from quickset_engine.cache import usage
-from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.checkpoints import open_checkpoint
 from quickset_engine.loading import packed_weights
 from quickset_engine.models import Segment
 from quickset_engine.tree import Tree
@@ -23,7 +23,7 @@ def start(checkpoint, best_backend, tmp_path, monkeypatch):
     shutil.copytree(checkpoint("qwen3_moe", dtype="bfloat16"), tmp_path / "model")
 
     def load(bits=4, size=10**9):
-        packed, stored = [], Checkpoint(str(tmp_path / "model"))
+        packed, stored = [], open_checkpoint(str(tmp_path / "model"))
         if bits:
             stored.quantize(bits)
         backend = replace(

@@ -11,7 +11,7 @@ from test_tree_pass import Stock, assert_bit_identical, crooked_path, verify
 
 import tiny
 from helpers import cached_and_resumed, floats, random_tree, run
-from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.checkpoints import open_checkpoint
 from quickset_engine.models import Segment, load_model, seam
 from quickset_engine.models.attention import attend
 from quickset_engine.tree import Tree
@@ -22,7 +22,7 @@ def test_growing_trees_beside_a_neighbour_match_stock_decoding(checkpoint, backe
     """The reference back end also hands prefill to mlx-lm's mixers, as a GPU does."""
     rng = np.random.default_rng(1)
     traits = replace(backend.traits, prefill_records=backend.traits.packs_weights)
-    model = load_model(Checkpoint(checkpoint(family)), replace(backend, traits=traits))
+    model = load_model(open_checkpoint(checkpoint(family)), replace(backend, traits=traits))
     assert not model.no_trees
     stock, cache, neighbour = Stock(checkpoint(family)), model.new_cache(), model.new_cache()
     for length in 9, 2, 1:
@@ -47,13 +47,15 @@ def test_growing_trees_beside_a_neighbour_match_stock_decoding(checkpoint, backe
 @pytest.mark.parametrize("bits", [0, 4])
 @pytest.mark.parametrize("family", tiny.ADAPTED)
 def test_logits_depend_on_the_path_alone(checkpoint, best_backend, family, bits):
-    model = load_model(Checkpoint(checkpoint(family, dtype="bfloat16", bits=bits)), best_backend)
+    model = load_model(
+        open_checkpoint(checkpoint(family, dtype="bfloat16", bits=bits)), best_backend
+    )
     assert not model.no_trees
     assert_bit_identical(model, np.random.default_rng(4), prompt_length=170)
 
 
 def test_a_latent_is_stored_once(checkpoint, best_backend):
-    model = load_model(Checkpoint(checkpoint("deepseek_v3")), best_backend)
+    model = load_model(open_checkpoint(checkpoint("deepseek_v3")), best_backend)
     per_token = (model.footprint(2**14, 1) - model.footprint(2**13, 1)) / 2**13
     latents = 2 * (tiny.LATENT["kv_lora_rank"] + tiny.LATENT["qk_rope_head_dim"]) * mx.float32.size
     assert latents <= per_token < 1.25 * latents
@@ -61,7 +63,7 @@ def test_a_latent_is_stored_once(checkpoint, best_backend):
 
 def test_a_window_on_which_mlx_lm_disagrees_with_itself_is_left_to_it(checkpoint, best_backend):
     folder = checkpoint("plamo3", window_size=4, sliding_window_pattern=2)
-    assert "wider window" in load_model(Checkpoint(folder), best_backend).no_trees
+    assert "wider window" in load_model(open_checkpoint(folder), best_backend).no_trees
 
 
 def test_one_list_of_experts_serves_all_rows(best_backend):

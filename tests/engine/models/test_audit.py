@@ -3,7 +3,7 @@
 import mlx.core as mx
 import pytest
 
-from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.checkpoints import open_checkpoint
 from quickset_engine.models import load_model
 from quickset_engine.models.tree_model import TreeModel
 
@@ -24,7 +24,7 @@ def takes_trees(checkpoint, best_backend, monkeypatch):
             return [(logits + error * spread * signs).astype(logits.dtype)]
 
         monkeypatch.setattr(TreeModel, "forward", skewed)
-        return not load_model(Checkpoint(checkpoint(dtype=dtype)), best_backend).no_trees
+        return not load_model(open_checkpoint(checkpoint(dtype=dtype)), best_backend).no_trees
 
     return load
 

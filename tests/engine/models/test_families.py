@@ -15,7 +15,7 @@ from test_tree_pass import Stock, crooked_path, verify
 import tiny
 from helpers import cached_and_resumed, floats, random_tree, run
 from quickset_engine import LoadError, Options, Request
-from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.checkpoints import open_checkpoint
 from quickset_engine.models import Segment, load_model
 from quickset_engine.tree import Tree
 from quickset_server.config import Config
@@ -68,7 +68,10 @@ def test_the_server_writes_what_stock_decoding_writes(checkpoint, home, family, 
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss"])
 def test_a_window_wraps_and_its_memory_stays_bounded(checkpoint, backend, family):
     rng = np.random.default_rng(0)
-    model, stock = load_model(Checkpoint(checkpoint(family)), backend), Stock(checkpoint(family))
+    model, stock = (
+        load_model(open_checkpoint(checkpoint(family)), backend),
+        Stock(checkpoint(family)),
+    )
     cache = model.new_cache()
     while cache.length < 320:
         tree = random_tree(rng, 12) if cache.length % 3 else Tree.chain(range(23))
@@ -82,7 +85,10 @@ def test_a_window_wraps_and_its_memory_stays_bounded(checkpoint, backend, family
 @pytest.mark.parametrize("family", [*tiny.RECURRENT, "gemma3_text"])
 def test_parking_with_a_pending_path(checkpoint, backend, family):
     rng = np.random.default_rng(1)
-    model, stock = load_model(Checkpoint(checkpoint(family)), backend), Stock(checkpoint(family))
+    model, stock = (
+        load_model(open_checkpoint(checkpoint(family)), backend),
+        Stock(checkpoint(family)),
+    )
     cache = model.new_cache()
     for park in "flush", "copy", "flush", "copy", None:
         tree = random_tree(rng, 9)
@@ -103,7 +109,10 @@ def test_stock_prefill_hands_its_state_to_the_trees(checkpoint, backend, family)
     """As on a GPU."""
     rng = np.random.default_rng(2)
     backend = replace(backend, traits=replace(backend.traits, prefill_records=False))
-    model, stock = load_model(Checkpoint(checkpoint(family)), backend), Stock(checkpoint(family))
+    model, stock = (
+        load_model(open_checkpoint(checkpoint(family)), backend),
+        Stock(checkpoint(family)),
+    )
     cache = model.new_cache()
     for tree in Tree.chain(range(9)), Tree.chain([7]), random_tree(rng, 8), Tree.chain(range(5)):
         (logits,) = model.forward([Segment(cache, tree, len(tree), is_prefill=tree.is_chain)])

@@ -6,7 +6,7 @@ import pytest
 
 import tiny
 from quickset_engine import LoadError, Options
-from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.checkpoints import open_checkpoint
 from quickset_engine.loading.plan import LoadPlan, download
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -55,7 +55,7 @@ def test_a_foreign_quantisation_is_named(tmp_path, best_backend, stated, name):
     ],
 )
 def test_what_mlx_lm_can_read_is_planned(tmp_path, best_backend, family, changes):
-    checkpoint = Checkpoint(config_alone(tmp_path, family, **changes), config_only=True)
+    checkpoint = open_checkpoint(config_alone(tmp_path, family, **changes), config_only=True)
     assert LoadPlan.alone(checkpoint, Options(), best_backend.traits).target.weights
 
 

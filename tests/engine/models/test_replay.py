@@ -8,7 +8,7 @@ import pytest
 
 import tiny
 from quickset_engine.backends import checks
-from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.checkpoints import open_checkpoint
 from quickset_engine.models import Segment, load_model
 from quickset_engine.tree import Tree
 
@@ -39,7 +39,7 @@ def passes(model):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_layers_are_recorded_whole_and_agree_with_their_own_code(checkpoint, best_backend, family):
-    model = load_model(Checkpoint(checkpoint(family)), best_backend)
+    model = load_model(open_checkpoint(checkpoint(family)), best_backend)
     replayed = passes(model)
     assert model.replayer.is_on
     assert all(site.recordings for site in model.replayer.sites)
@@ -53,7 +53,7 @@ def test_layers_are_recorded_whole_and_agree_with_their_own_code(checkpoint, bes
 @pytest.mark.parametrize("family", ONE_NODE)
 def test_all_layers_are_one_node_also_when_hidden_states_are_read(checkpoint, best_backend, family):
     calls = []
-    model = load_model(Checkpoint(checkpoint(family)), spying(best_backend, calls))
+    model = load_model(open_checkpoint(checkpoint(family)), spying(best_backend, calls))
 
     def hidden_states():
         cache = model.new_cache()
@@ -75,5 +75,5 @@ def test_a_wrong_recording_is_found_at_load_and_left_out(checkpoint, best_backen
     tapes = best_backend.tapes
     wrong = vars(tapes) | {"record": lambda inputs, output: tapes.record(inputs, -output)}
     backend = replace(best_backend, tapes=SimpleNamespace(**wrong))
-    model = load_model(Checkpoint(checkpoint("gemma3_text")), backend)
+    model = load_model(open_checkpoint(checkpoint("gemma3_text")), backend)
     assert (model.no_trees, model.replayer.is_on) == (None, False)

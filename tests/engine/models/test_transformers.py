@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 import tiny
 from helpers import run
 from quickset_engine import Engine, Options, Request
-from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.checkpoints import open_checkpoint
 from quickset_engine.loading.loaded import LoadedModel
 from quickset_engine.models.build import lazy_module
 from sweep.compare import TOLERANCE, judge
@@ -43,7 +43,7 @@ def test_a_head_that_copies_the_embedding_is_not_loaded(tmp_path, is_copy):
     weights["lm_head.weight"] = weights["model.embed_tokens.weight"].copy()
     weights["lm_head.weight"][-1, -1] += 0 if is_copy else 1
     save_file(weights, file)
-    assert ("lm_head" in lazy_module(Checkpoint(str(tmp_path)))) != is_copy
+    assert ("lm_head" in lazy_module(open_checkpoint(str(tmp_path)))) != is_copy
 
 
 def test_a_model_with_long_rope_drafts_across_the_switch(tmp_path, best_backend, home):
@@ -60,7 +60,7 @@ def test_a_model_with_long_rope_drafts_across_the_switch(tmp_path, best_backend,
 def test_a_context_that_the_config_leaves_out_is_that_of_transformers(tmp_path):
     config = {"model_type": "gemma3", "text_config": {"model_type": "gemma3_text"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert Checkpoint(str(tmp_path), config_only=True).context == 131072
+    assert open_checkpoint(str(tmp_path), config_only=True).context == 131072
 
 
 @pytest.mark.parametrize(("window", "kv_bits"), [(None, None), (9, None), (None, 8)])

@@ -11,7 +11,7 @@ from mlx_lm.utils import load_model as load_stock
 
 import tiny
 from helpers import SMALL, floats, random_tree
-from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.checkpoints import open_checkpoint
 from quickset_engine.models import Segment, load_model
 from quickset_engine.models.build import lazy_module
 from quickset_engine.tree import Tree
@@ -25,7 +25,7 @@ class Stock:
     """mlx-lm's own ops and caches, one token at a time."""
 
     def __init__(self, folder):
-        checkpoint = Checkpoint(str(folder))
+        checkpoint = open_checkpoint(str(folder))
         is_misread = checkpoint.config["model_type"] in MISREAD
         self.model = lazy_module(checkpoint) if is_misread else load_stock(Path(folder))[0]
         self.cache = make_prompt_cache(self.model)
@@ -55,7 +55,10 @@ def crooked_path(rng, tree):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_rows_match_stock_decoding_over_several_commits(checkpoint, backend, family):
     rng = np.random.default_rng(1)
-    model, stock = load_model(Checkpoint(checkpoint(family)), backend), Stock(checkpoint(family))
+    model, stock = (
+        load_model(open_checkpoint(checkpoint(family)), backend),
+        Stock(checkpoint(family)),
+    )
     cache = model.new_cache()
     trees = [Tree.chain(range(11)), *(random_tree(rng, rows) for rows in (9, 1, 16, 5, 12, 7))]
     for tree in trees:
@@ -68,7 +71,10 @@ def test_rows_match_stock_decoding_over_several_commits(checkpoint, backend, fam
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_tree_can_grow_over_several_passes(checkpoint, backend, family):
     rng = np.random.default_rng(2)
-    model, stock = load_model(Checkpoint(checkpoint(family)), backend), Stock(checkpoint(family))
+    model, stock = (
+        load_model(open_checkpoint(checkpoint(family)), backend),
+        Stock(checkpoint(family)),
+    )
     cache = model.new_cache()
     for _ in range(3):
         tree, logits = random_tree(rng, 12), []
@@ -83,7 +89,7 @@ def test_a_tree_can_grow_over_several_passes(checkpoint, backend, family):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_segments_of_one_pass_keep_to_their_own_caches(checkpoint, backend, family):
     rng = np.random.default_rng(3)
-    model = load_model(Checkpoint(checkpoint(family)), backend)
+    model = load_model(open_checkpoint(checkpoint(family)), backend)
     together, alone = ([model.new_cache() for _ in range(3)] for _ in range(2))
     for _ in range(3):
         trees = [random_tree(rng, 6), Tree.chain(rng.integers(256, size=9).tolist())]
@@ -124,17 +130,19 @@ def assert_bit_identical(model, rng, prompt_length):
 )
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_logits_are_bit_identical_on_the_cpu_kernels(checkpoint, best_backend, family, dtype, bits):
-    model = load_model(Checkpoint(checkpoint(family, dtype=dtype, bits=bits)), best_backend)
+    model = load_model(open_checkpoint(checkpoint(family, dtype=dtype, bits=bits)), best_backend)
     assert_bit_identical(model, np.random.default_rng(4), prompt_length=270)
 
 
 @pytest.mark.cpu_kernels
 def test_logits_are_bit_identical_on_a_real_model(best_backend):
-    assert_bit_identical(load_model(Checkpoint(SMALL), best_backend), np.random.default_rng(5), 70)
+    assert_bit_identical(
+        load_model(open_checkpoint(SMALL), best_backend), np.random.default_rng(5), 70
+    )
 
 
 def test_a_real_model_agrees_with_stock_mlx_lm(best_backend):
-    real = Checkpoint(SMALL)
+    real = open_checkpoint(SMALL)
     tokens = real.tokenizer.encode("The capital of France is Paris, and that of Italy is")
     model, stock = load_model(real, best_backend), Stock(real.folder).model
     stock.set_dtype(mx.float32)
@@ -145,7 +153,7 @@ def test_a_real_model_agrees_with_stock_mlx_lm(best_backend):
 
 
 def test_a_round_does_not_copy_the_history(checkpoint, backend):
-    model = load_model(Checkpoint(checkpoint()), backend)
+    model = load_model(open_checkpoint(checkpoint()), backend)
     cache, rng = model.new_cache(), np.random.default_rng(6)
 
     def addresses():

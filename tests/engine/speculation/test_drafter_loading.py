@@ -20,7 +20,7 @@ from drafting import (
     write_target,
 )
 from quickset_engine import LoadError
-from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.checkpoints import open_checkpoint
 from quickset_engine.loading import catalog
 from quickset_engine.speculation.drafters import trained
 from quickset_engine.speculation.drafters.trained.config import BlockConfig, Reach
@@ -72,10 +72,10 @@ def test_quantised_drafters_share_a_quantised_targets_tables(make_engine, tmp_pa
 def test_a_drafter_is_quantised_beside_a_quantised_target(load, target_of, name):
     """Random weights of this width lose more to rounding than trained ones do."""
     engine, exact = load(name)
-    target = Checkpoint(target_of(name))
+    target = open_checkpoint(target_of(name))
     target.quantize(4)  # in name only: the weights that are loaded stay exact
     model = engine.model
-    draft = Checkpoint(str(FIXTURES / name))
+    draft = open_checkpoint(str(FIXTURES / name))
     rounded = trained.load(
         trained.kind_of(draft, target), draft, target, model.target, model.backend, 4
     )

@@ -25,7 +25,7 @@ from drafting import (
 from helpers import floats, run
 from quickset_cpu.kernels import CpuKernels
 from quickset_engine import Sampling
-from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.checkpoints import open_checkpoint
 from quickset_engine.models import Segment, load_model
 from quickset_engine.speculation.builder import Node
 from quickset_engine.speculation.drafters import Ask
@@ -59,7 +59,7 @@ def test_chains_are_those_of_zlabs_own_loop(load, name):
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5", "nemotron_h"])
 def test_aux_layers_are_the_hidden_states_of_the_accepted_path(checkpoint, best_backend, family):
-    model = load_model(Checkpoint(checkpoint(family)), best_backend)
+    model = load_model(open_checkpoint(checkpoint(family)), best_backend)
     crooked, straight = model.new_cache(), model.new_cache()
     for cache in crooked, straight:
         aux_layers = [model.num_layers, 1, -1, model.num_layers - 1]

@@ -16,7 +16,7 @@ from conversations import OPEN_REPLY, message, turn
 from quickset_engine import Engine, LoadError, Options
 from quickset_engine.backends import machine
 from quickset_engine.cache import usage
-from quickset_engine.checkpoints import Checkpoint, transfer
+from quickset_engine.checkpoints import open_checkpoint, transfer
 from quickset_engine.host.finding import find_models, find_offered
 from quickset_engine.loading import catalog
 from quickset_server.cli import app
@@ -62,7 +62,7 @@ def pull(name):
 
 
 def weights(model):
-    return (Checkpoint(str(model)).folder / WEIGHTS).read_bytes()
+    return (open_checkpoint(str(model)).path / WEIGHTS).read_bytes()
 
 
 def offered(*names):
@@ -127,7 +127,7 @@ def test_pull_fetches_nothing_twice_and_works_offline(hub, old, monkeypatch, cap
     hub.publish("maker/model", old, **{"generation_config.json": b'{"top_k": 3}'})
     pull("maker/model")
     assert hub.sent == len(weights(old))
-    assert "top_k" in (Checkpoint("maker/model").folder / "generation_config.json").read_text()
+    assert "top_k" in (open_checkpoint("maker/model").path / "generation_config.json").read_text()
     hub.refs.clear()
     pull("maker/model")
     assert "Using the copy in the cache" in caplog.text
@@ -196,7 +196,7 @@ def test_only_the_shards_of_the_index_are_downloaded(hub, old):
     files = {WEIGHTS: None, f"{WEIGHTS}.index.json": json.dumps(index).encode()}
     files |= {"part-1.safetensors": weights(old), "consolidated.safetensors": b"other"}
     hub.publish("maker/model", old, **files, **{"model-00001-of-00002.safetensors": b"old"})
-    assert Checkpoint("maker/model").weight_bytes == hub.sent == len(weights(old))
+    assert open_checkpoint("maker/model").weight_bytes == hub.sent == len(weights(old))
 
 
 def test_a_revision_is_served_as_named(hub, old, new):
@@ -214,7 +214,7 @@ def test_a_revision_is_served_as_named(hub, old, new):
     assert [name for name, _ in offered("all")] == ["maker/model", "maker/model@v2"]
     for wrong, cause in ("/tree/v3", "no branch, tag or commit v3"), ("/tree/v2/4bit", "folder"):
         with pytest.raises(LoadError, match=cause):
-            Checkpoint(address + wrong)
+            open_checkpoint(address + wrong)
 
 
 @pytest.mark.parametrize(
@@ -257,7 +257,7 @@ def test_an_embedder_that_transformers_cached_gets_its_pooling(hub, is_listed):
 def test_rm_names_what_it_deletes_and_asks(hub, old):
     for name in "maker/model", "other/model":
         hub.publish(name, old)
-    ours, copy = Checkpoint("maker/model").folder, Checkpoint("other/model").folder
+    ours, copy = open_checkpoint("maker/model").path, open_checkpoint("other/model").path
     for answer in "n\n", "\n", "":
         result = run("rm", "maker/model", input=answer)
         assert result.exit_code == 1

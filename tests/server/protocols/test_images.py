@@ -16,7 +16,7 @@ import seeing
 import tiny
 from quickset_engine import Image, Options, RequestError
 from quickset_engine.backends import planned_traits
-from quickset_engine.checkpoints import Checkpoint
+from quickset_engine.checkpoints import open_checkpoint
 from quickset_engine.loading.plan import plan_load
 from quickset_engine.vision import families, image_format
 from quickset_server.chat import attachments, images
@@ -275,7 +275,7 @@ def test_a_template_that_takes_only_parts_is_given_them(tmp_path):
         "{% for part in m.content %}{{ '<image>' if part.type == 'image' else part.text }}"
         "{% endfor %}|{% endfor %}"
     )
-    checkpoint = Checkpoint(seeing.write_model(tmp_path, "idefics3"))
+    checkpoint = open_checkpoint(seeing.write_model(tmp_path, "idefics3"))
     checkpoint.tokenizer._tokenizer.chat_template = source
     template, vision = Template(checkpoint.tokenizer), image_format(checkpoint)
     one, text = attachments.attached(url(PNG)), vision.text(Image(PNG))
@@ -289,7 +289,7 @@ def test_another_model_makes_room_for_the_tower(tmp_path, home):
     (folder := tmp_path / "sees").mkdir()
     sees = seeing.write_model(folder, "qwen3_vl")
     options = Options(home=home, drafter="none", context=256, disk_cache=0)
-    family = image_format(Checkpoint(sees))
+    family = image_format(open_checkpoint(sees))
     tower = family.tower_bytes(family.grids(Image(PNG).measure()), planned_traits())
     limit = (
         plan_load(sees, options).memory.peak(256)

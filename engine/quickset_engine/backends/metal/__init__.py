@@ -11,9 +11,10 @@ import mlx.core as mx
 
 import quickset_metal
 
-from ..autotune import Tuning, Variant, tune
+from ...errors import one_line
+from ..autotune import LEAST_TOLERANCE, Tuning, Variant, tune
 from ..backend import GPU, Backend
-from ..checks import TOLERANCES, Op
+from ..checks import FAILURES, TOLERANCES, Op, block_cases, compare
 from ..ops import packed
 from ..ops.attention import AttentionMetadata, unpacking
 from ..tuning_files import TuningFiles
@@ -35,7 +36,9 @@ MATCHERS: dict[str, Callable[..., Dispatch]] = {
 
 def metal_backend(home: Path | None = None) -> Backend:
     """Build the back end. With a `home`, each kernel is timed once and the outcome kept there."""
-    plain = Backend("metal", replace(GPU, fused_dims=FUSED_DIMS, can_pin_bits=True))
+    plain = Backend(
+        "metal", replace(GPU, fused_dims=FUSED_DIMS, can_pin_bits=True, keeps_blocks=True)
+    )
     files = TuningFiles(home / "races") if home else None
     ops: dict[str, Any] = {
         name: _Chooser(
@@ -53,7 +56,28 @@ def metal_backend(home: Path | None = None) -> Backend:
     for dtype in TOLERANCES:
         plain.autotuner.last_calls.append(partial(ops["perturb"].tuning, Perturb(dtype)))
         plain.autotuner.last_calls.append(partial(ops["top"].tuning, Top(dtype)))
-    return replace(plain, **ops)
+    return replace(plain, block_matrix=partial(_block_matrix, plain, {}), **ops)
+
+
+def _block_matrix(
+    plain: Backend,
+    passed: dict[Any, bool],
+    blocks: mx.array,
+    kind: int,
+    inputs: int,
+    dtype: mx.Dtype,
+) -> Any:
+    """Check the kernel for each type when that is first met. Its reference holds 16-bit floats."""
+    kernel, reference = quickset_metal.BlockMatrix, plain.block_matrix
+    if (kind, dtype) not in passed:
+        try:
+            for case in block_cases(kind, dtype):
+                compare(case(kernel), case(reference), max(TOLERANCES[dtype], LEAST_TOLERANCE))
+            passed[kind, dtype] = True
+        except FAILURES as error:
+            passed[kind, dtype], plain.fallbacks["block_matrix"] = False, one_line(error)
+            log.warning("The GGUF kernel failed its check, so weights take more memory: %s", error)
+    return (kernel if passed[kind, dtype] else reference)(blocks, kind, inputs, dtype)
 
 
 class _Chooser:

@@ -9,7 +9,9 @@ from .ledger import FIRST_REST, LONGEST_REST, Ledger
 from .rule import expected_tokens, merits
 
 RATE_MEMORY = 0.9  # per round
-START_COST = 1.4  # steps: a drafter that starts also takes in the tokens since its last round
+# A draft model guesses nearly as well from a few recent tokens as from all. So reading what it has
+# missed may take only this share of the time of a usual reply, or of what is left of this one.
+READING_SHARE, USUAL_REPLY, LEAST_BACKLOG = 0.02, 128, 32
 PROBE_EVERY = 16  # rounds
 
 
@@ -38,6 +40,20 @@ class Budget:
         worth = merits(self._gains(scores, anchors), costs, self.rate, spent_ms)
         return max(worth, key=worth.__getitem__)
 
+    def least_score(self, scores: Sequence[float], anchors: int) -> float:
+        """Return the score of the last of these nodes that is worth a row, or 1 if none is."""
+        worth = merits(self._gains(scores, anchors), self.costs.ms, self.rate)
+        return min(scores[: max(worth, key=worth.__getitem__) - anchors], default=1.0)
+
+    def backlog(self, drafter: str, remaining: int) -> int:
+        """Return how many tokens a draft model can afford to read before it guesses."""
+        ms, most = self.costs.ms, self.counts[-1]
+        # Its rows are taken to be as much cheaper than its steps as the target's are.
+        price = self.ledgers[drafter].step_cost * ms[most] / most / ms[1]
+        return max(
+            LEAST_BACKLOG, int(price and READING_SHARE * min(remaining, USUAL_REPLY) / price)
+        )
+
     def should_start(
         self, drafter: str, scores: Sequence[float], openings: Sequence[float], anchors: int
     ) -> bool:
@@ -46,9 +62,7 @@ class Budget:
         # The rate lags: after a run of easy text it would price the drafter out of the hard text
         # that follows. So beating what this round can do without the drafter is enough.
         alone = self._best(scores, anchors, None)
-        if self._pays(
-            ledger, scores, openings, anchors, min(self.rate or alone, alone), START_COST
-        ):
+        if self._pays(ledger, scores, openings, anchors, min(self.rate or alone, alone)):
             ledger.rest = FIRST_REST
             return True
         if ledger.is_due:
@@ -103,12 +117,11 @@ class Budget:
         openings: Sequence[float],
         anchors: int,
         rate: float,
-        steps: float = 1.0,
     ) -> bool:
         hopes = [opening * share for opening in openings for share in ledger.yields]
         hoped = sorted([*scores, *hopes], reverse=True)
         gain = self._best(hoped, anchors, rate) - self._best(scores, anchors, rate)
-        return gain > rate * steps * ledger.step_cost * self.costs.ms[1]
+        return gain > rate * ledger.step_cost * self.costs.ms[1]
 
     def _best(self, scores: Sequence[float], anchors: int, rate: float | None) -> float:
         return max(merits(self._gains(scores, anchors), self.costs.ms, rate).values())

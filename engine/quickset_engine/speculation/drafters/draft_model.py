@@ -17,7 +17,7 @@ from .window import Window
 CANDIDATES = 4  # per node
 BACKLOG = 16  # uncomputed tokens that a round's first step takes in along the way
 CHUNK = 192
-# A window grows to WINDOW tokens. Then it is read afresh, with its first twelfth and its last five.
+# A window grows to WINDOW tokens. Then at most half is read afresh: its opening and its end.
 WINDOW = 1536
 GUESS_ROWS = 2 * MAX_ROWS  # of a round, at most
 
@@ -36,7 +36,7 @@ class ModelDrafter:
         self._backend = backend
         self._vocab = vocab
         self._longest = max(12, min(WINDOW, context - GUESS_ROWS))
-        self._opening, self._recent = self._longest // 12, self._longest * 5 // 12
+        self._afresh = self._longest // 2
 
     def new_state(self) -> Window:
         return Window(self._model.new_cache())
@@ -46,15 +46,17 @@ class ModelDrafter:
 
     def catch_up(self, seq: Seq) -> None:
         window: Window = seq.drafting[self.name]
-        if len(unread := seq.text(window.num_read)) <= self._opening + self._recent:
+        affordable = min(self._afresh, seq.most_unread)
+        opening, recent = affordable // 6, affordable - affordable // 6
+        if len(unread := seq.text(window.num_read)) <= affordable:
             self._read(window, unread)
         else:
             window = seq.drafting[self.name] = self.new_state()
-            self._read(window, seq.text(0)[: self._opening] + unread[-self._recent :])
+            self._read(window, seq.text(0)[:opening] + unread[-recent:])
         window.num_read = len(seq.tokens)
         window.commit()
         if len(window.tokens) > self._longest:
-            del window.tokens[self._opening : -self._recent]
+            del window.tokens[opening:-recent]
             window.cache = self._model.new_cache()
         cache = window.cache
         while len(uncomputed := window.tokens[cache.length : -1]) > BACKLOG:

@@ -85,7 +85,7 @@ class Alignment:
                 if token is not None and (allowed is None or allowed[token]):
                     shares[token] += p
                     known[token] += p * is_known
-        for token, q in self._drawn(shares, max(rest, 1e-4), len(path)):
+        for token, q in self._drawn(shares, max(rest, 1e-4), path):
             is_free = known[token] > MOSTLY * shares[token]  # no step is needed to look below it
             yield Guess(token, q, partial(self.guesses, (*path, token)) if is_free else None)
 
@@ -137,12 +137,12 @@ class Alignment:
         return self._theirs.pieces[path[-1] if path else self._anchor]
 
     def _drawn(
-        self, shares: Mapping[int, float], rest: float, depth: int
+        self, shares: Mapping[int, float], rest: float, path: Path
     ) -> list[tuple[int, float]]:
-        """Normalise the shares, with the noise that the target will add. `rest` is the others'."""
-        scores = [math.log(max(share, 1e-9)) for share in shares.values()]
+        """Normalise the shares, with the target's penalties and noise. `rest` is the others'."""
+        scores = [math.log(max(p, 1e-9)) + self._sampler.shift(t, path) for t, p in shares.items()]
         if not self._sampler.is_greedy:
-            noise = self._sampler.noise(self._position + depth, list(shares))
+            noise = self._sampler.noise(self._position + len(path), list(shares))
             scores = [score + extra for score, extra in zip(scores, noise, strict=True)]
         peak = max([*scores, math.log(rest)])
         weights = [math.exp(score - peak) for score in scores]

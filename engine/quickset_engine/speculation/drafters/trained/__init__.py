@@ -29,7 +29,7 @@ def has_mtp_head(checkpoint: Checkpoint) -> bool:
     if not (is_qwen and checkpoint.text_config.get("mtp_num_hidden_layers")):
         return False
     with checkpoint.reading("weights"):
-        return bool(mtp.embedded_head(read_tensors(checkpoint.folder)))
+        return bool(mtp.embedded_head(read_tensors(checkpoint.path)))
 
 
 def kind_of(draft: Checkpoint, target: Checkpoint) -> Kind | None:
@@ -55,9 +55,9 @@ def estimate(
     windows: Sequence[int | None]
     config = _config(kind, draft, target)
     if isinstance(config, EagleConfig):
-        (module, _), windows = eagle.build(config, read_tensors(draft.folder)), config.windows
+        (module, _), windows = eagle.build(config, read_tensors(draft.path)), config.windows
     elif config:
-        module, _ = block.build(config, read_tensors(draft.folder))
+        module, _ = block.build(config, read_tensors(draft.path))
         windows = [layer.window for layer in config.layers]
     elif kind == "mtp":
         module = mtp.Head(draft.text_config)
@@ -88,7 +88,7 @@ def load(
     assert isinstance(model, TreeModel)
     _require_fit(draft, target, model, config := _config(kind, draft, target))
     with draft.reading("weights"):
-        tensors = read_tensors(draft.folder)
+        tensors = read_tensors(draft.path)
         if isinstance(config, EagleConfig):
             return eagle.EagleDrafter(config, tensors, model, backend, bits)
         if config:

@@ -190,7 +190,7 @@ def load(
     if not model.is_whole:
         raise LoadError(f"{refusal}: it reads the last layers' caches, which another rank holds")
     with draft.reading("weights"):
-        tensors = arrange(draft.config, weights.read_tensors(draft.folder))
+        tensors = arrange(draft.config, weights.read_tensors(draft.path))
         return AssistantDrafter(draft.config, tensors, model, backend, bits)
 
 

@@ -1,0 +1,1 @@
+"""Checkpoints in GGUF, as llama.cpp, Ollama and LM Studio keep them."""
