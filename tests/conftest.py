@@ -12,6 +12,7 @@ pytest.register_assert_rewrite("agent_clients", "drafting")
 
 for variable in [name for name in os.environ if name.startswith("QUICKSET_")]:
     del os.environ[variable]
+os.environ["QUICKSET_CONFIG"] = os.environ["OLLAMA_MODELS"] = os.devnull  # none of the user's own
 
 
 def pytest_collection_modifyitems(items):

@@ -5,6 +5,7 @@ import numpy as np
 
 import tiny
 from quickset_engine import Request
+from quickset_engine.host import Finder, Offers
 from quickset_engine.speculation.builder import Guess
 from quickset_engine.speculation.drafters.lookup import Index
 from quickset_engine.tree import Tree
@@ -25,6 +26,10 @@ def run(engine, prompt, **fields):
     """The reply's tokens, its text, and its last update."""
     updates = list(engine.generate(Request(prompt, **fields)))
     return [t for u in updates for t in u.tokens], "".join(u.text for u in updates), updates[-1]
+
+
+def find_models(default, options, offer=(), folders=()):
+    return Finder(Offers(default, offer, folders), options).at_start()
 
 
 def spell(tokenizer, *pieces):

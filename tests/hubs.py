@@ -54,7 +54,7 @@ class Handler(BaseHTTPRequestHandler):
     def send_file(self, commit, path, data):
         hub = self.server
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
-        if self.command == "HEAD" or not path.endswith(".safetensors"):
+        if self.command == "HEAD" or not path.endswith((".safetensors", ".gguf")):
             return self.reply(200, data, headers)
         asked = hub.has_ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
         start, end = (int(asked[1]), int(asked[2]) + 1) if asked else (0, len(data))
@@ -87,7 +87,7 @@ class Handler(BaseHTTPRequestHandler):
 def listed(path, data):
     entry = {"type": "file", "path": path, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
     lfs = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
-    return entry | {"lfs": lfs} if path.endswith(".safetensors") else entry
+    return entry | {"lfs": lfs} if path.endswith((".safetensors", ".gguf")) else entry
 
 
 @contextmanager

@@ -2,12 +2,9 @@
 
 import json
 import math
-import os
-import plistlib
 import re
 import shlex
 import ssl
-import sys
 import threading
 from contextlib import ExitStack
 from pathlib import Path
@@ -202,19 +199,3 @@ def test_systemd_has_nothing_to_say_about_the_unit(tmp_path):
     assert "quickset" not in output_of("systemd-analyze", "verify", unit)
     assert set(re.findall(r"QUICKSET_\w+", unit.read_text())) <= {flag.envvar for flag in FLAGS}
     assert int(re.search(r"TimeoutStopSec=(\d+)", unit.read_text())[1]) > Config.drain_s
-
-
-def test_the_launch_agent_serves_and_stops_cleanly(checkpoint, home, best_backend, tmp_path):
-    if sys.platform == "darwin":
-        output_of("plutil", "-lint", DEPLOY / "local.quickset.plist")
-    port, user = free_port(), tmp_path / "a user"
-    plist = adapt("local.quickset.plist", tmp_path / "plist", {"8000": port})
-    agent = plistlib.loads(plist.read_bytes())
-    assert agent["ExitTimeOut"] > Config.drain_s
-    install_command(user / ".local/quickset")
-    (user / "Library/Logs").mkdir(parents=True)
-    env = {"HOME": str(user), "QUICKSET_HOME": str(home), "QUICKSET_MODEL": checkpoint()}
-    env = os.environ | env | agent["EnvironmentVariables"]
-    with listening(agent["ProgramArguments"], port, user / "Library/Logs/quickset.log", env) as job:
-        assert Client(f"http://127.0.0.1:{port}").http.get("/health").status_code == 200
-    assert job.returncode == 0  # or launchd would start it again

@@ -24,18 +24,21 @@ from . import (
 )
 from .backends import machine, planned_traits
 from .cache import usage
-from .checkpoints import library
+from .checkpoints import Checkpoint, library
 from .encoders import Encoder, EncoderCheckpoint, Text
 from .errors import one_line
 from .host import (
     EncoderModel,
     EncoderWork,
+    Finder,
     Host,
     Job,
     LanguageModel,
+    ModelSettings,
+    Offers,
     ServedModel,
     Updates,
-    find_models,
+    downloads,
 )
 from .host.finding import kind_of
 from .images import ImageFormat

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -44,7 +45,9 @@ class Engine:
         self.tokenizer, self.vocabulary = model.tokenizer, model.vocabulary
         self.planner = planner or model.new_planner()
         prefix_cache = PrefixCache(model.new_store(), self.planner.catch_up, model.boundaries)
-        self.scheduler = Scheduler(self.options.max_batch, model.memory, prefix_cache, model.tower)
+        self.scheduler = Scheduler(
+            self.options.max_batch, model.memory, prefix_cache, model.tower, model.adapters
+        )
         self._rounds = Rounds(model, self.planner, self.scheduler)
         self._shares_passes = model.shares_passes
 
@@ -93,7 +96,8 @@ class Engine:
 
     def submit(self, request: Request) -> Seq:
         self.info.admit(request)
-        room = self.info.capacity - len(request.prompt)
+        adapter_key = self.model.adapter_key(request.adapters)
+        room = self._capacity(request) - len(request.prompt)
         ends = {*request.stop_tokens, *(() if request.ignore_eos else self.tokenizer.eos_token_ids)}
         hidden = self.model.special.difference(request.markers)
         spellings = {t: self.tokenizer.convert_ids_to_tokens(t) for t in hidden if request.stop}
@@ -111,7 +115,8 @@ class Engine:
             limits.append(ThoughtLimit(request.thought, self.tokenizer, self.vocabulary))
         tower = self.model.tower if request.images else None
         images = Placement(tower, request.prompt, request.images) if tower else None
-        seq = Seq(request, output, self.model.target.new_cache, self.info.vocab, limits, images)
+        new_cache = self.model.target.new_cache
+        seq = Seq(request, output, new_cache, self.info.vocab, limits, images, adapter_key)
         if images and self.scheduler.bytes_for([seq]) > self.model.memory.for_caches:
             raise RequestError(
                 "memory cannot hold this prompt beside the vision tower; see --memory",
@@ -158,6 +163,21 @@ class Engine:
         self.planner.save()
         while self.write_cache():
             pass
+
+    def _capacity(self, request: Request) -> int:
+        """Count the tokens that memory holds beside a request's adapters."""
+        if not (request.adapters and (adapters := self.model.adapters)):
+            return self.info.capacity
+        memory = self.model.memory
+        room, lengths = (
+            memory.for_caches - adapters.bytes_of(request.adapters),
+            range(self.info.capacity),
+        )
+        capacity = bisect_right(lengths, room, key=lambda length: memory.needed(length + 1))
+        if capacity <= len(request.prompt):
+            problem = "memory cannot hold this prompt beside its adapter; see --memory"
+            raise RequestError(problem, "prompt", "context_length_exceeded")
+        return capacity
 
     def _next_chunk(self, seq: Seq, chunks: list[Chunk]) -> Updates:
         started, is_new = time.perf_counter(), seq.status is Status.ADMITTED

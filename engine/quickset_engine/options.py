@@ -1,5 +1,6 @@
 """How an engine is set up."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -30,6 +31,7 @@ class Options:
     home: Path = field(default_factory=default_home)
     disk_cache: int = 0  # bytes, for all models together; 0 is off
     kv_bits: int | None = None
+    adapters: Mapping[str, str] = field(default_factory=dict)  # each one's source, by its name
 
     def __post_init__(self) -> None:
         for name, value in ("rows", self.rows), ("max_batch", self.max_batch):

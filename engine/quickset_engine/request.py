@@ -41,6 +41,7 @@ class Request:
     opening: int = 0  # so many first tokens are shared between scopes too, if they are equal whole
     disk_tokens: int | None = None  # so many first tokens may be kept on disk; None: all
     images: Sequence[Image] = ()  # in the order of their placeholders; see `ModelInfo.vision`
+    adapters: Mapping[str, float] = field(default_factory=dict)  # names in `Options`, and scales
 
     def __post_init__(self) -> None:
         if not self.prompt:
@@ -53,6 +54,8 @@ class Request:
             raise RequestError("stop must be a list of strings, none of them empty", "stop")
         if not 0 <= (self.logprobs or 0) <= MAX_TOP:
             raise RequestError(f"logprobs must be between 0 and {MAX_TOP}", "logprobs")
+        if not all(abs(scale) <= 100 for scale in self.adapters.values()):
+            raise RequestError("an adapter's scale must be between -100 and 100", "lora")
         if self.grammar and self.ignore_eos:
             raise RequestError("ignore_eos cannot go with a schema or forced tools", "ignore_eos")
 

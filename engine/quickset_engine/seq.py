@@ -60,8 +60,10 @@ class Seq:
         vocab: int,
         limits: Sequence[Limit] = (),
         images: Placement | None = None,
+        adapter_key: str = "",
     ) -> None:
-        self.request = request
+        """`adapter_key` tells apart the very weights and scales of the request's adapters."""
+        self.request, self._adapter_key = request, adapter_key
         self.vocab = vocab
         self.images = images
         self.shift = images.shift if images else 0  # of the reply's positions in RoPE
@@ -133,7 +135,7 @@ class Seq:
         if self.images:
             self.images.mark(tokens)
         opening = min(request.opening, len(request.prompt))
-        return Prefix.of(tokens, request.scope, opening).until(length)
+        return Prefix.of(tokens, request.scope, opening, self._adapter_key).until(length)
 
     def text(self, start: int) -> list[int]:
         """The tokens from `start` on, for a reader that cannot see."""
@@ -256,7 +258,7 @@ class Seq:
         return nested(parts.items())
 
     def _adopt(self, cache: Cache, drafting: dict[str, Any]) -> None:
-        self.cache = cache
+        self.cache, cache.adapters = cache, self.request.adapters
         self.drafting = drafting  # each drafter's own state, under its name
         self.pend_path, self.ahead = [], None
         cache.subscribers = [state for state in drafting.values() if isinstance(state, Subscriber)]

@@ -19,6 +19,9 @@ from .http.paths import Paths, no_route
 from .http.uploads import Linger, Uploads
 from .protocols.anthropic.messages import Messages
 from .protocols.documents import Documents
+from .protocols.infill import Infills
+from .protocols.ollama.models import Models
+from .protocols.ollama.replies import Replies
 from .protocols.openai.chat import ChatCompletions
 from .protocols.openai.completions import Completions
 from .protocols.openai.embeddings import Embeddings
@@ -72,10 +75,24 @@ def create_app(worker: Worker, config: Config) -> FastAPI:
     post("/apply-template")(chats.apply_template)
     post("/tokenize")(tokens.tokenize)
     post("/detokenize")(tokens.detokenize)
+    post("/infill")(Infills(services).create)
+
+    replies, models = Replies(services, documents), Models(worker, services, config)
+    post("/api/chat")(replies.chat)
+    post("/api/generate")(replies.generate)
+    post("/api/embed")(replies.embed)
+    post("/api/embeddings")(replies.embeddings)
+    post("/api/show")(models.show)
+    app.post("/api/pull")(models.pull)
+    app.delete("/api/delete")(models.delete)
+    app.api_route("/api/tags", methods=["GET", "HEAD"])(models.tags)
+    app.api_route("/api/version", methods=["GET", "HEAD"])(models.version)
+    app.get("/api/ps")(models.ps)
 
     status = Status(worker, services)
     app.get("/v1/models")(status.list_models)
     app.get("/v1/models/{name:path}")(status.retrieve_model)
+    app.get("/lora-adapters")(status.list_adapters)
     app.get("/health")(status.health)
 
     @app.get("/metrics")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from quickset_engine.api import Options
+from quickset_engine.api import ModelSettings, Offers, Options
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +26,13 @@ class Config:
     max_connections: int = 1024  # importing mlx-lm sets the limit on open files to 2,048
     offer: Sequence[str] = ()  # further models, which load when a request names them
     models_dirs: Sequence[Path] = ()
+    settings: Sequence[ModelSettings] = ()  # of single models, from the settings file
     idle_unload_s: float | None = None
     truncate: bool = False  # what an encoder does with too long an input, unless the request says
+
+    @property
+    def offers(self) -> Offers:
+        return Offers(self.model, self.offer, self.models_dirs, self.settings)
 
     @property
     def is_local_only(self) -> bool:

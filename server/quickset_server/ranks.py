@@ -56,6 +56,8 @@ def _refuse_other_models(config: Config) -> None:
     for flag, is_given in (
         ("--offer", config.offer),
         ("--models-dir", config.models_dirs),
+        ("--adapter", config.engine.adapters),
+        ("a model's table in the settings file", config.settings),
         ("--idle-unload", config.idle_unload_s is not None),
     ):
         if is_given:

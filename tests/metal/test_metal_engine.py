@@ -3,15 +3,17 @@
 import itertools
 import shutil
 from collections import Counter
+from dataclasses import replace
 
 import mlx.core as mx
 import pytest
 
 import quickset_metal
 import tiny
+from adapted import together, write_base, write_peft
 from helpers import run
-from quickset_engine import Options, Sampling
-from quickset_engine.backends import Backend, Layout, autotune, checks
+from quickset_engine import Engine, Options, Request, Sampling
+from quickset_engine.backends import GPU, Backend, Layout, autotune, checks
 from quickset_engine.backends.autotune import Size, race, tune
 from quickset_engine.backends.metal import MATCHERS, metal_backend
 from quickset_engine.backends.metal.sampling_variants import Perturb, Top
@@ -197,3 +199,14 @@ def test_a_variant_that_turns_up_after_loading_gets_the_reference(
 def test_what_no_kernel_fits_gets_the_reference(launches, name, args):
     checks.compare(getattr(metal_backend(), name)(*args()), getattr(Backend, name)(*args()), 1e-6)
     assert not launches
+
+
+def test_adapters_share_a_pass_with_the_same_bits(tmp_path, as_on_a_mac):
+    adapters = {name: write_peft(tmp_path / name) for name in "ab"}
+    options = Options(home=tmp_path, drafter="lookup", rows=3, adapters=adapters)
+    engine = Engine(write_base(tmp_path / "base"), options)
+    engine.model.adapters._backend = replace(engine.model.backend, traits=GPU)  # `gather_mm`
+    asked = {"max_tokens": 4, "ignore_eos": True, "logprobs": 0}
+    requests = [Request([1, 2, 3], adapters=own, **asked) for own in ({}, {"a": 1}, {"b": 1})]
+    alone = [together(engine, [request])[0] for request in requests]
+    assert together(engine, requests) == alone and len(set(map(str, alone))) == 3

@@ -36,9 +36,10 @@ def judge(recording, folder, backend, home):
     return judge_written(recording, folder, backend, home)
 
 
-def judge_written(recording, folder, backend, home):
+def judge_written(recording, folder, backend, home, **adapters):
+    options = Options(drafter="lookup", rows=6, home=home, adapters=adapters)
     try:
-        model = LoadedModel.load(str(folder), Options(drafter="lookup", rows=6, home=home), backend)
+        model = LoadedModel.load(str(folder), options, backend)
     except LoadError as error:
         return Verdict(refusal=str(error).replace(str(folder), recording.family))
     request = Request(
@@ -46,6 +47,7 @@ def judge_written(recording, folder, backend, home):
         max_tokens=REPLY_LENGTH,
         ignore_eos=True,
         logprobs=0,
+        adapters=dict.fromkeys(adapters, 1.0),
         prompt_logprobs=True,
         prediction=[
             *recording.reply[:4],

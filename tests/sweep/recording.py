@@ -14,6 +14,7 @@ PROMPT = np.random.default_rng(0).integers(8, 256, 20).tolist()
 REPLY_LENGTH = 6
 FIXTURE = Path(__file__).parents[1] / "fixtures/transformers.json.gz"
 CONVERSIONS = FIXTURE.with_name("gguf.json.gz")
+ADAPTATIONS = FIXTURE.with_name("peft.json.gz")
 
 
 @dataclass
@@ -46,6 +47,14 @@ def write(path, recordings):
 
 def read(path):
     return [Recording(**fields) for fields in json.loads(gzip.decompress(Path(path).read_bytes()))]
+
+
+def write_adapter(folder, config, shapes, salt=""):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    tensors = {name: 0.5 * weight(salt + name, shape) for name, shape in shapes.items()}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return str(folder)
 
 
 def all_weights(recording):

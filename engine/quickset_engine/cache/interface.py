@@ -1,7 +1,7 @@
 """What the engine asks of the state that a model or drafter keeps for one sequence."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol, TypeVar, runtime_checkable
 
 import mlx.core as mx
@@ -66,6 +66,7 @@ class Cache(Resumable, Protocol):
 
     length: int  # tokens of history
     subscribers: Sequence[Subscriber]
+    adapters: Mapping[str, float]  # the LoRA adapters that all its rows have, with their scales
 
     def commit(self, path: Sequence[int]) -> None:
         """Append these rows, a path from the root, to the history, and drop all others."""

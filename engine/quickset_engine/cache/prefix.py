@@ -32,10 +32,12 @@ class Prefix:
     opening_scope: Scope
 
     @staticmethod
-    def of(tokens: Tokens, scope: str = "", opening: int = 0) -> "Prefix":
+    def of(tokens: Tokens, scope: str = "", opening: int = 0, adapters: str = "") -> "Prefix":
+        """Nothing is shared between different `adapters`."""
         opening = max(0, min(int(opening), len(tokens)))
-        own = hashlib.sha256(b"scope " + scope.encode(errors="surrogatepass"))
-        common = hashlib.sha256(b"opening " + tokens[:opening].tobytes())
+        lead = adapters.encode()
+        own = hashlib.sha256(lead + b"scope " + scope.encode(errors="surrogatepass"))
+        common = hashlib.sha256(lead + b"opening " + tokens[:opening].tobytes())
         return Prefix(tokens, own.digest(), opening, common.digest())
 
     def __len__(self) -> int:

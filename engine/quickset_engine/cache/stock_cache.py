@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -23,6 +23,7 @@ class StockCache:
         self.is_trimmable = not self._others
         self.length = 0
         self.subscribers: Sequence[Subscriber] = ()
+        self.adapters: Mapping[str, float] = {}
 
     @property
     def nbytes(self) -> int:

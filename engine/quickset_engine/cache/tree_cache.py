@@ -1,6 +1,6 @@
 """All layers' caches for one sequence."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import mlx.core as mx
 
@@ -17,6 +17,7 @@ class TreeCache:
         self.layers = layers
         self.length = 0
         self.subscribers: Sequence[Subscriber] = ()
+        self.adapters: Mapping[str, float] = {}
         self._rows = 0
         self._aux_states: list[Sequence[mx.array]] = []  # of those rows: by pass, and by subscriber
 

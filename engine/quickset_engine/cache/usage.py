@@ -1,5 +1,6 @@
 """What the disk cache holds, for `quickset cache` and `quickset rm`."""
 
+import re
 import shutil
 from collections import Counter, defaultdict
 from os import stat_result
@@ -72,4 +73,8 @@ def _is_of(label: str, model: str) -> bool:
     """A repository may have been served in other capitals, at a revision, or by its folder."""
     label, model = label.lower(), model.lower()
     cached_as = f"models--{model.replace('/', '--')}"
-    return label.partition("@")[0] in (model, UNKNOWN) or cached_as in Path(label).parts
+    return (
+        model in (label, re.split("[@:]", label)[0])
+        or label == UNKNOWN
+        or cached_as in Path(label).parts
+    )

@@ -43,7 +43,6 @@ HEADER_BYTES = 24 << 20  # of a GGUF file, which hold the largest vocabularies
 # The files that tell whether a model can be served, and the others that lie beside its weights.
 CONFIGS = [
     "config.json",
-    "adapter_config.json",
     "[0-9]*_*/config.json",
     "modules.json",
     "hf_quant_config.json",
@@ -138,7 +137,10 @@ class Repository:
                 files, allow_patterns=patterns, ignore_patterns=OTHER_FORMATS
             ):
                 self._fetch_file(commit, name)
-            if not config_only and "config.json" in files:
+            if weights.ADAPTER_CONFIG in files and not _weights_among(files, folder):
+                self._fetch_file(commit, weights.ADAPTER_CONFIG)
+                self._fetch_weights(commit, [files[n] for n in weights.ADAPTER_FILES if n in files])
+            elif not config_only and "config.json" in files:
                 self._fetch_weights(commit, _weights_among(files, folder))
         return folder
 
@@ -229,7 +231,7 @@ class Repository:
 
     def _require_room(self, transfers: list[Transfer]) -> None:
         blobs = self.entry / "blobs"
-        blobs.mkdir(exist_ok=True)
+        blobs.mkdir(parents=True, exist_ok=True)
         here = sum(p.stat().st_size for t in transfers for p in blobs.glob(f"{t.target.name}*"))
         needed, free = sum(t.size for t in transfers) - here, shutil.disk_usage(blobs).free
         if needed > free:
@@ -264,7 +266,7 @@ def ggufs_in(folder: Path) -> list[str]:
 
 
 def is_header_only(path: Path) -> bool:
-    """Say whether this stands in for a GGUF file that is not downloaded, with a hole for weights."""
+    """Say whether this stands in for a GGUF file that is not here, with a hole for weights."""
     return bool(_headers.cache_info().currsize) and path.is_relative_to(_headers().name)
 
 

@@ -39,6 +39,13 @@ class Entry:
         return sum(path.stat().st_size for path in files)
 
     @property
+    def changed_at(self) -> float:
+        """When a file last arrived, or it was last pulled."""
+        with suppress(FileNotFoundError):
+            return max(p.stat().st_mtime for p in [self.path, *self.path.glob("snapshots/**/")])
+        return 0.0
+
+    @property
     def is_begun(self) -> bool:
         """Whether any weights were downloaded. `quickset fit` fetches configs alone."""
         patterns = "blobs/*.incomplete", "snapshots/*/*.safetensors", "snapshots/**/*.gguf"
@@ -67,13 +74,13 @@ class Entry:
         if len(found := names.choices(tag, files)) != 1:
             raise LoadError(f"{self.id}:{tag} is not downloaded; `quickset models` lists what is")
         if len(files) == 1 and not any(self.path.glob("snapshots/*/*.safetensors")):
-            return self.delete()
+            self.delete()
+            return
         links = [f / part for f in self.path.glob("snapshots/*/") for part in names.parts(found[0])]
         blobs = {link.parent / link.readlink() for link in links if link.is_symlink()}
         used = {p.resolve() for p in self.path.glob("snapshots/**/*") if p not in links}
         for path in [*(blob for blob in blobs if blob.resolve() not in used), *links]:
             path.unlink(missing_ok=True)
-        return None
 
     def delete(self) -> None:
         """Delete it, with the files in the cache's shared store that nothing else uses."""
@@ -105,7 +112,7 @@ def entry_of(name: str) -> Entry:
     repository, known = Repository.parse(name), entries()
     if repository.revision != MAIN:
         raise LoadError(f"{name} is one revision. Give {repository.id}, which stands for them all")
-    wanted = repository.id.lower()
+    wanted = repository.id.partition(":")[0].lower()
     found = [entry for entry in known if entry.id == repository.id]
     found = found or [entry for entry in known if f"/{entry.id}".lower().endswith(f"/{wanted}")]
     if len(found) > 1:
@@ -118,6 +125,15 @@ def entry_of(name: str) -> Entry:
 def has_config(name: str) -> bool:
     folder, _ = Repository.parse(name).cached()
     return bool(folder and (folder / "config.json").is_file())
+
+
+def entry_with(path: Path) -> Entry | None:
+    """Return the repository in the cache that holds a checkpoint's folder or file."""
+    return next((Entry(up) for up in path.parents if CACHE_ENTRY.fullmatch(up.name)), None)
+
+
+def short_name(path: Path) -> str:
+    return names.stem(path.name) if names.is_gguf(path.name) else path.absolute().name
 
 
 def complete(checkpoint: Checkpoint) -> None:

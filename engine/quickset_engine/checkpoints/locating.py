@@ -63,7 +63,11 @@ def locate(name: str, config_only: bool = False) -> tuple[str, Path]:
         if found.is_file():
             repository = replace(repository, tag=repository.tag or names.tag(found.name))
         name = str(repository)
-    if found.is_file() or (config_only and (found / "config.json").is_file()):
+    if (
+        found.is_file()
+        or weights.is_adapter(found)
+        or (config_only and (found / "config.json").is_file())
+    ):
         return name, found
     if problem := _problem(found):
         raise LoadError(f"{name} {problem}")
@@ -80,7 +84,7 @@ def _sole_gguf(folder: Path) -> Path | None:
 def _fetch(repository: Repository, config_only: bool) -> Path:
     """Return a repository's folder or file. A copy that has all that is needed takes no network."""
     wanted, (cached, lacks_files) = _wanted.get(), repository.cached()
-    whole = cached if cached and is_whole(cached) else None
+    whole = cached if cached and _has_all(cached) else None
     usable = cached if config_only and cached and (cached / "config.json").is_file() else whole
     if (file := repository.cached_gguf()) or repository.tag:
         usable, whole, lacks_files = file, None, False
@@ -106,7 +110,7 @@ def _fetch(repository: Repository, config_only: bool) -> Path:
     if found.is_file():
         if not is_header_only(found) and not (cached and is_whole(cached)):
             repository.point_to(commit)
-    elif found.is_dir() and (not cached or is_whole(found)):
+    elif found.is_dir() and (not cached or _has_all(found)):
         repository.point_to(commit)
     if found.is_dir() and is_whole(found):
         repository.discard_remains()
@@ -120,6 +124,11 @@ def _sole_revision(entry: Path) -> str:
     return snapshots[0].name if len(snapshots) == 1 and not has_main else MAIN
 
 
+def _has_all(folder: Path) -> bool:
+    has_pairs = any((folder / name).is_file() for name in weights.ADAPTER_FILES)
+    return is_whole(folder) or (has_pairs and weights.is_adapter(folder))
+
+
 def is_whole(folder: Path) -> bool:
     return not _problem(folder)
 
@@ -129,11 +138,6 @@ def _problem(folder: Path) -> str | None:
     has_config = (folder / "config.json").is_file()
     if has_config and weights.weight_files(folder):
         return weights.problem(folder)
-    if (folder / "adapter_config.json").is_file():
-        return (
-            "is a LoRA adapter, not a whole model. Merge it into its base model, with"
-            " `mlx_lm.fuse` or PEFT's `merge_and_unload`, and serve the result"
-        )
     if has_config:
         return weights.problem(folder)
     inner = sorted([*folder.glob("*/config.json"), *folder.glob("*/*/config.json")])

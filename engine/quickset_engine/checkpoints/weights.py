@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD = re.compile(r"(model.*-)(\d+)(-of-(\d+)\.safetensors)")
 NOT_THE_MODEL = ".", "adapter", "consolidated"  # macOS's metadata, PEFT's, and Mistral's format
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = "adapter_model.safetensors", "adapters.safetensors"  # PEFT's, and mlx-lm's
 LFS_POINTER = b"version https://git-lfs"
 
 
@@ -49,6 +51,11 @@ def wanted(present: Collection[str], folder: Path) -> list[str]:
         for number in range(1, int(shard[4]) + 1)
     }
     return sorted(shards or (name for name in present if not name.startswith(NOT_THE_MODEL)))
+
+
+def is_adapter(folder: Path) -> bool:
+    """A folder that also holds the merged model counts as that."""
+    return (folder / ADAPTER_CONFIG).is_file() and not weight_files(folder)
 
 
 def is_extra(name: str) -> bool:

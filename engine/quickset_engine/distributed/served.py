@@ -18,6 +18,7 @@ class ServedPipeline(LanguageModel):
     The host's thread makes every trip, from the first to the last.
     """
 
+    can_unload = False
     tend_every_s = WATCH_EVERY_S
 
     def __init__(self, leader: Leader, source: str, options: Options, stall_s: float) -> None:

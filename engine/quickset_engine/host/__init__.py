@@ -1,7 +1,8 @@
 """Several models under one memory limit: which are served, which are loaded, and who runs."""
 
 from .encoder import EncoderModel, EncoderWork
-from .finding import find_models
+from .finding import Finder
 from .host import Host
 from .language import LanguageModel
 from .served import Job, ServedModel, Updates
+from .settings import ModelSettings, Offers

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..backends import machine
 from ..checkpoints.locating import offline
-from ..errors import LoadError
+from ..errors import LoadError, RequestError
 from ..loading import catalog
 from . import sharing
 from .language import LanguageModel
@@ -37,7 +37,7 @@ class Host:
         self.default = default = models[0]
         self.models = {model.name: model for model in models}
         self.limit = default.options.memory or machine.safe_memory()
-        self._idle_s = math.inf if idle_s is None else idle_s
+        self.idle_s = math.inf if idle_s is None else idle_s
         self._loaded = [default]  # the least recently used first
         self._waiting: list[Jobs] = []
         default.plan()
@@ -57,7 +57,31 @@ class Host:
     @property
     def _next_expiry(self) -> float:
         """The time at which the next idle model is due to be unloaded."""
-        return min((model.used_at for model in self._idle), default=math.inf) + self._idle_s
+        return min(map(self.expiry, self._idle), default=math.inf)
+
+    def expiry(self, model: Model) -> float:
+        """Return the time at which a model is due to be unloaded, if no request comes."""
+        return model.used_at + (self.idle_s if model.keep_alive_s is None else model.keep_alive_s)
+
+    def keep_alive(self, model: Model, seconds: float, adapter: str = "") -> None:
+        """Have a model, or one of its adapters, unloaded once it has been idle for so long."""
+        if adapter and isinstance(model, LanguageModel):
+            model.adapters_alive_s[adapter] = seconds
+        elif model.can_unload:
+            model.keep_alive_s = seconds
+
+    def offer(self, models: Sequence[Model]) -> None:
+        """Other threads read `models`, so it is replaced and never changed."""
+        self.models = self.models | {model.name: model for model in models}
+
+    def withdraw(self, model: Model) -> None:
+        """Unload a model and stop offering it."""
+        if model is self.default or model.is_busy or self._waiting_for(model):
+            cause = "the server's default" if model is self.default else "in use"
+            raise RequestError(f"{model.name} is {cause}", "model")
+        if model in self._loaded:
+            self._unload(model, "for good")
+        self.models = {name: other for name, other in self.models.items() if other is not model}
 
     def find(self, name: str) -> Model | None:
         """Look a model up by its name, with or without the owner, its source or its short name."""
@@ -77,7 +101,7 @@ class Host:
 
         It also unloads the models that have been idle for too long, and tends the others.
         """
-        left = [request for request in self._waiting if request[0].abandoned]
+        left = [r for r in self._waiting if r[0].abandoned or r[0].model not in self.models]
         ended = [job.end("abort") for job in self._withdraw(left)]
         while self._waiting:
             model = self.models[self._waiting[0][0].model]
@@ -91,9 +115,13 @@ class Host:
             if model.state == "failed":
                 machine.free_memory()  # now that no traceback refers to its weights
         while time.monotonic() >= self._next_expiry:
-            self._unload(self._idle[0], f"after {self._idle_s:g} s without a request")
+            model = min(self._idle, key=self.expiry)
+            seconds = self.expiry(model) - model.used_at
+            self._unload(model, f"after {seconds:g} s without a request")
         for model in self._loaded:
             model.tend()
+        for model in with_caches(self._loaded):
+            model.expire_adapters(self.idle_s)
         return ended
 
     def step(self) -> Updates:
@@ -167,7 +195,7 @@ class Host:
         if isinstance(model, LanguageModel):
             model.save(is_unloading=True)
         model.unload()
-        model.state = "unloaded"
+        model.state, model.keep_alive_s = "unloaded", None
         self._loaded.remove(model)
         machine.free_memory()
 

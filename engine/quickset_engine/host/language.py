@@ -3,20 +3,21 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from ..backends import machine
-from ..checkpoints import Checkpoint
+from ..checkpoints import AdapterCheckpoint, Checkpoint
 from ..checkpoints.locating import offline
 from ..engine import Engine
 from ..errors import LoadError, RequestError
 from ..loading import catalog
 from ..loading.loaded import LoadedModel
 from ..loading.plan import LoadPlan, describe, plan_load
+from ..models.lora import held_bytes
 from ..request import ModelInfo, Request, Stats
 from ..scheduling.memory import Memory
 from ..seq import Seq
@@ -36,6 +37,10 @@ class LanguageModel(ServedModel[Request]):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.engine: Engine | None = None
+        self.sampling: Mapping[str, Any] = {}  # changes to what its makers recommend
+        self.adapters: Mapping[str, AdapterCheckpoint] = {}
+        self.default_adapter = ""  # for requests that leave the choice to the server
+        self.adapters_alive_s: dict[str, float] = {}
         self.stats: Stats | None = None  # as of the last step, while it is loaded
         self.disk_bytes = 0.0, 0  # when it last counted the disk cache of all models, and the count
         self._next_save = self._next_tending = 0.0
@@ -53,7 +58,7 @@ class LanguageModel(ServedModel[Request]):
     @cached_property
     def info(self) -> ModelInfo:  # type: ignore[override]
         """What is known without the weights, until a load replaces it."""
-        return replace(describe(self.checkpoint, self.options), name=self.name)
+        return self._as_served(describe(self.checkpoint, self.options))
 
     @property
     def sees(self) -> bool:
@@ -69,6 +74,31 @@ class LanguageModel(ServedModel[Request]):
     def num_running(self) -> int:
         return engine.num_running if (engine := self.engine) else 0
 
+    @property
+    def loaded_adapters(self) -> dict[str, int]:
+        """The bytes of each adapter that is in memory."""
+        adapters = engine.model.adapters if (engine := self.engine) else None
+        return {name: adapters.bytes_of([name]) for name in adapters.used_at} if adapters else {}
+
+    def tokenizer_for(self, adapter: str) -> Any:
+        """An adapter that was saved with a tokenizer may have learnt another chat template."""
+        base = self.checkpoint.tokenizer
+        if not (adapter and (own := self.adapters[adapter]).has_tokenizer):
+            return base
+        if not own.tokenizer.get_vocab().items() <= base.get_vocab().items():
+            raise LoadError(f"the adapter {own.name} has tokens that {self.name} lacks")
+        own.tokenizer.eos_token_ids |= base.eos_token_ids
+        return own.tokenizer if own.tokenizer.has_chat_template else base
+
+    def expire_adapters(self, idle_s: float) -> None:
+        if self.engine and (adapters := self.engine.model.adapters):
+            alive, now = self.adapters_alive_s, time.monotonic()
+            fresh = [n for n, at in adapters.used_at.items() if now < at + alive.get(n, idle_s)]
+            before = set(adapters.used_at)
+            self.engine.scheduler.unload_adapters(fresh)
+            for name in before - adapters.used_at.keys():
+                alive.pop(name, None)
+
     def plan(self) -> None:
         if not (self.engine or self._plan):
             self._plan = plan_load(self.source, self.options)
@@ -77,7 +107,7 @@ class LanguageModel(ServedModel[Request]):
     def load(self) -> None:
         self.engine = engine = Engine(self._load_weights())
         self._plan, self.checkpoint = None, engine.model.checkpoint
-        self.info = replace(engine.info, name=self.name)
+        self.info = self._as_served(engine.info)
         self.context, self.capacity = engine.info.context, engine.info.capacity
         self._follow(engine.model.memory)
         self._report()
@@ -184,6 +214,11 @@ class LanguageModel(ServedModel[Request]):
             self.engine.save()
             self._report()
 
+    def _as_served(self, info: ModelInfo) -> ModelInfo:
+        sampling = replace(info.sampling, **self.sampling)
+        kept = {key: v for key, v in info.without_thinking.items() if key not in self.sampling}
+        return replace(info, name=self.name, sampling=sampling, without_thinking=kept)
+
     def _load_weights(self) -> LoadedModel:
         assert self._plan
         return LoadedModel(self._plan)
@@ -201,6 +236,7 @@ class LanguageModel(ServedModel[Request]):
             memory, traits = self._plan.memory, self._plan.traits
         longest = len(request.prompt) + (request.max_tokens or memory.capacity)
         nbytes = memory.needed(min(longest, memory.capacity))
+        nbytes += sum(held_bytes(self.adapters[n], memory.itemsize) for n in request.adapters)
         if request.images and isinstance(family := self.info.vision, Family):
             grids = [grid for image in request.images for grid in family.grids_of(image)]
             nbytes += family.tower_bytes(grids, traits)

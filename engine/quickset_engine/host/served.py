@@ -4,9 +4,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
+from ..checkpoints import open_checkpoint
+from ..checkpoints.summary import Summary
 from ..errors import LoadError, one_line
 from ..options import Options
 from ..request import ModelInfo, Timings, Update
@@ -42,6 +45,7 @@ class ServedModel(ABC, Generic[Work]):
     """
 
     info: ModelInfo
+    can_unload = True
     tend_every_s = math.inf  # the longest that the host may leave between two calls of `tend`
 
     def __init__(self, name: str, source: str, path: Path, kind: Kind, options: Options) -> None:
@@ -53,8 +57,13 @@ class ServedModel(ABC, Generic[Work]):
         self.capacity: int | None = None  # of the context, that fits; known after a load
         self.weights = 0  # all that it holds while it is loaded, caches aside
         self.working = 0  # during a step. Steps take turns, so models share this memory
+        self.keep_alive_s: float | None = None  # in the place of the host's, until it is unloaded
         self.used_at = self.load_seconds = 0.0
         self.loads = self.load_failures = 0
+
+    @cached_property
+    def summary(self) -> Summary:
+        return Summary.of(open_checkpoint(str(self.path)))
 
     @property
     def sees(self) -> bool:

@@ -18,7 +18,7 @@ _DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 # The words of a name that tell how weights are stored, and not which weights they are.
 STORAGE = re.compile(
     r"(mixed)?\d+(\.\d+)?(bits?|bpw)|(b?f|fp|int|mxfp|nvfp|o?q|gs?)\d+e?|w\da\d+|\d+gb"
-    r"|mlx|hf|awq|gptq|dwq|optiq|qat|ud|bits?|mixed|quantized|quantised|dynamic|mtp|gguf"
+    r"|mlx|hf|awq|gptq|dwq|optiq|qat|ud|bits?|mixed|quantized|quantised|dynamic|mtp|gguf|bnb|unsloth"
 )
 MAKERS = "meta", "nvidia"  # they put their name before the model's, and converters drop it
 
@@ -88,11 +88,11 @@ def sibling_for(model_type: str, vocab: int | None) -> str | None:
 
 
 def _entry(model: str) -> dict[str, Any]:
-    weights = _weights(repository(model))
-    return next((entry for name, entry in ENTRIES.items() if _weights(name) == weights), {})
+    weights = words_of(repository(model))
+    return next((entry for name, entry in ENTRIES.items() if words_of(name) == weights), {})
 
 
-def _weights(name: str) -> list[str]:
+def words_of(name: str) -> list[str]:
     """Return the words of a name that say which weights the repository or folder holds."""
     name = re.sub(r"(?<=/)([^/:]+):[^:]+$", r"\1", name)  # REPO:QUANT
     name = names.QUANT.sub("", names.stem(name)) if names.is_gguf(name) else name

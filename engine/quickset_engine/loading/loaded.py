@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import mlx.core as mx
@@ -12,8 +12,9 @@ from ..cache.disk import Disk
 from ..cache.folders import folder_for, remove_stale
 from ..cache.prefixes import PrefixStore
 from ..cache.setup import files_stamp, setup_key
-from ..errors import LoadError
+from ..errors import LoadError, RequestError
 from ..models import Model, Segment
+from ..models.lora import Adapters
 from ..models.seam import bytes_saved, unpacked_layers
 from ..models.tree_model import TreeModel
 from ..options import Options
@@ -24,6 +25,7 @@ from ..speculation.drafters import Drafter
 from ..speculation.planner import Planner
 from ..tree import MAX_ROWS, Tree
 from ..vision import Family, VisionTower
+from .adapters import adapter_for
 from .drafters import DrafterPlan, load_drafters
 from .packed_weights import load_packed
 from .plan import LoadPlan, describe, plan_load
@@ -40,6 +42,7 @@ class LoadedModel:
         self.backend = backend = backend or load_backend(options.kernels, options.home)
         self._stamp = files_stamp(checkpoint.files)  # before any weight is read
         self.tokenizer, self.vocabulary = checkpoint.tokenizer, checkpoint.vocabulary
+        adapters, self._linear_sizes = plan.adapters(), plan.linear_sizes
         machine.limit_memory(plan.memory.limit, plan.memory.buffer_cache, options.wire)
 
         self.target = target = self._load_target()
@@ -57,6 +60,11 @@ class LoadedModel:
             self.time_pass(2)  # so that the kernels meet such slots before any request does
         same_bits = self._pin()
         backend.autotuner.close()
+        self.adapters: Adapters | None = None
+        if adapters:
+            if not (isinstance(target, TreeModel) and target.is_whole):
+                raise LoadError(f"{checkpoint.name} takes no adapters: {reason or 'it is split'}")
+            self.adapters = target.offer(adapters)
 
         holders: list[Model | Drafter] = [target, *self.drafters]
         # The weights go by their headers, since MLX's count also moves as other models are freed.
@@ -91,7 +99,21 @@ class LoadedModel:
     @property
     def shares_passes(self) -> bool:
         """Whether a prompt's chunk may ride in a round's pass."""
-        return not (self.target.no_trees or self.backend.autotuner.is_pinned)
+        splits_rows = self.adapters and not self.backend.traits.prefill_records
+        return not (self.target.no_trees or self.backend.autotuner.is_pinned or splits_rows)
+
+    def adapter_key(self, scales: Mapping[str, float]) -> str:
+        """Name these adapters' very weights. One that is not loaded is taken as it is now."""
+        if unknown := scales.keys() - self.options.adapters.keys():
+            raise RequestError(f"{self.info.name} has no adapter {min(unknown)!r:.100}", "lora")
+        if not (scales and (adapters := self.adapters)):
+            return ""
+        known = adapters.checkpoints
+        for name in scales.keys() - adapters.used_at.keys():
+            if known[name].identity != known[name].current_identity():
+                source = str(known[name].path)
+                known[name] = adapter_for(self.checkpoint.name, self._linear_sizes, source)
+        return setup_key([(known[name].identity, float(scales[name])) for name in sorted(scales)])
 
     @staticmethod
     def load(name: str, options: Options, backend: Backend | None = None) -> "LoadedModel":

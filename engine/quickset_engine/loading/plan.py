@@ -7,9 +7,10 @@ from functools import cached_property
 from typing import Self, TypeVar
 
 from ..backends import Traits, planned_traits
-from ..checkpoints import Checkpoint
+from ..checkpoints import AdapterCheckpoint, Checkpoint
 from ..checkpoints.shape import Shape
 from ..errors import LoadError
+from ..models.lora import Sizes, linear_sizes
 from ..options import Options
 from ..request import ModelInfo
 from ..sampling.settings import recommended
@@ -17,6 +18,7 @@ from ..scheduling.memory import Footprint, Memory
 from ..speculation.drafters.trained import has_mtp_head
 from ..vision import image_format
 from . import catalog
+from .adapters import adapter_for
 from .drafters import DRAFT_BITS, DrafterPlan, plan_drafter
 from .estimate import Estimate, estimate
 from .ladder import candidates
@@ -61,6 +63,17 @@ class LoadPlan:
     def memory(self) -> Memory:
         footprints = [self.target.model.footprint, *self.drafter.footprints]
         return self.memory_with(self.target.weights + self.drafter.weights, footprints)
+
+    @cached_property
+    def linear_sizes(self) -> Sizes:
+        return linear_sizes(self.target.model.module)
+
+    def adapters(self) -> dict[str, AdapterCheckpoint]:
+        """Open the adapters that the options name, and raise a `LoadError` if one does not fit."""
+        name, sources = self.checkpoint.name, self.options.adapters
+        if sources and (reason := self.target.model.no_trees):
+            raise LoadError(f"{name} takes no adapters, because {reason}")
+        return {own: adapter_for(name, self.linear_sizes, sources[own]) for own in sources}
 
     def memory_with(self, weights: int, footprints: Sequence[Footprint]) -> Memory:
         return Memory(self.options, self.traits, self.shape, weights, footprints)

@@ -51,6 +51,7 @@ class Pass:
         self._hidden: dict[int, list[mx.array]] = {}  # for each of those, each segment's rows
         # For each array of keys in the pass, by its id: the layer that stored it.
         self.holders: dict[int, LayerView] = {}
+        self.routes: list[mx.array] = []  # that lead each row to its LoRA adapters
         self.has_outputs = bool(outputs)
         self._outputs = None if len(outputs) == len(tokens) else mx.array(outputs, mx.int32)
 

@@ -55,7 +55,8 @@ class Recorder(LayerView):
 def inputs_of(arguments: Sequence[Any], current: Pass) -> list[mx.array]:
     """List the arrays that differ from one replay of a call to the next."""
     positions = [current.positions.array, *(axis for axis, _ in current.positions.axes)]
-    return [value for value in arguments if isinstance(value, mx.array)] + positions
+    arrays = [value for value in arguments if isinstance(value, mx.array)]
+    return [*arrays, *positions, *current.routes]
 
 
 def record(
@@ -77,7 +78,12 @@ def record(
             args[index] = recorder = Recorder(value, positions, tapes, may_attend)
         elif not _is_recordable(value):
             raise NotImplementedError(f"it takes an argument of type {type(value).__name__}")
-    if not isinstance(output := call(*args), mx.array):
+    routes, current.routes = current.routes, list(fresh)
+    try:
+        output = call(*args)
+    finally:
+        current.routes = routes
+    if not isinstance(output, mx.array):
         raise NotImplementedError("it passes on more than its hidden state")
     state = (recorder.holes, recorder.slot, recorder.index) if recorder else ()
     return Recording(*tapes.record(inputs, output), *state)

@@ -47,6 +47,7 @@ class Replayer:
     def __init__(self, tapes: Tapes, layers: dict[int, seam.Module], last: int) -> None:
         self.is_on = True
         self.variant: Hashable = None  # names whatever else the layers' arithmetic depends on
+        self._stacks: Hashable = None
         self.sites: list[Site] = []
         self._tapes, self._last = tapes, last
         self._current: Pass | None = None
@@ -56,9 +57,16 @@ class Replayer:
         for index, layer in layers.items():
             self._stand_before(layer, index)
 
-    def begin(self, current: Pass | None) -> None:
+    def begin(self, current: Pass | None, stacks: Hashable = None) -> None:
+        """`stacks` are those of the adapters that the pass uses."""
+        self._stacks = stacks
         self._current, self._before = current if self.is_on else None, None
         self._ahead.clear()
+
+    def forget(self) -> None:
+        """Drop all recordings, and with them their hold on weights that are unloaded."""
+        for site in self.sites:
+            site.recordings.clear()
 
     def once(self, x: mx.array, y: mx.array) -> mx.array:
         """Return y, with the few steps that lead to it from x on the kernels."""
@@ -80,7 +88,7 @@ class Replayer:
         inputs = inputs_of(arguments, current)
         # A chunk without logits needs only the last layer's keys, so its attention stays apart.
         may_attend = not current.images and (current.has_outputs or site.layer != self._last)
-        key = self.variant, may_attend, *[(array.shape, array.dtype) for array in inputs]
+        key = self.variant, self._stacks, may_attend, *[(a.shape, a.dtype) for a in inputs]
         rows = len(current.positions.array)
         if not (recording := site.recordings.get(key)):
             call = partial(_with_names, stock, list(kw))

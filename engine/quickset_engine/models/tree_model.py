@@ -1,6 +1,6 @@
 """A model that takes trees, through mlx-lm's own classes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,11 +11,13 @@ from ..backends import Backend
 from ..cache.kv import KeyValues
 from ..cache.recurrent import RecurrentState
 from ..cache.tree_cache import Layer, TreeCache
+from ..checkpoints import AdapterCheckpoint
 from ..tree import Tree
 from . import audit, seam
 from .families import adapt
 from .interface import Segment
 from .joined import join_projections
+from .lora import Adapters
 from .mixers import MIXERS, Mixer, stock_prefill
 from .passes import LayerView, Pass
 from .pinning import PinnedMatmuls
@@ -44,6 +46,7 @@ class TreeModel:
             raise NotImplementedError("its LongRoPE needs all layers in one process")
         adapt(module)
         self._joined = join_projections(module) if backend.traits.joins_projections else []
+        self.adapters: Adapters | None = None
         self.pinned: PinnedMatmuls | None = None
         stock = stock_caches.make_prompt_cache(module)
         own = {i: layer for i, layer in enumerate(module.layers) if self.holds_layer(i)}
@@ -89,6 +92,14 @@ class TreeModel:
             self.pinned, autotuner.is_pinned = None, False
         return autotuner.is_pinned
 
+    def offer(self, checkpoints: Mapping[str, AdapterCheckpoint]) -> Adapters:
+        """Make room in the layers for LoRA adapters, which a cache then names for its rows."""
+        dtype = self.embed(mx.array([0])).dtype
+        self.adapters = Adapters(self.module, self._backend, dtype, checkpoints)
+        if self.replayer:
+            self.adapters.on_change = self.replayer.forget
+        return self.adapters
+
     def quantize_caches(self) -> None:
         """From now on, keep keys and values in 8 bits."""
         for layer in self._blank:
@@ -105,8 +116,9 @@ class TreeModel:
         ):
             seam.wrap(self.module.layers[index], "__call__", partial(self._record, index))
             self._recording.add(index)
+        stacks = self.adapters and self.adapters.begin(current)
         if self.replayer:
-            self.replayer.begin(current)
+            self.replayer.begin(current, stacks)
         if self.pinned:
             self.pinned.is_on = not segments[-1].is_prefill
         try:
@@ -115,6 +127,8 @@ class TreeModel:
                 logits = self.replayer.once(self._projected, logits)
         finally:
             self._current = self._projected = None
+            if self.adapters:
+                self.adapters.begin(None)
             if self.replayer:
                 self.replayer.begin(None)
             if self.pinned:

@@ -38,6 +38,7 @@ class Memory:
         self.weights = weights
         self.context = options.context or shape.context
         self.buffer_cache = min(self.limit // 32, traits.buffer_cache)  # of freed buffers
+        self.itemsize = shape.itemsize
         self._shape, self._traits, self._kv_bits = shape, traits, options.kv_bits
         self._footprint = cache(lambda tokens, rows: sum(f(tokens, rows) for f in footprints))
         self._verify_rows = max(MAX_ROWS, (options.rows or 1) * options.max_batch)

@@ -1,8 +1,10 @@
 """Decides which of a model's sequences run, and which wait."""
 
 from collections import deque
+from collections.abc import Collection
 from itertools import islice
 
+from ..models.lora import Adapters
 from ..request import ms_since
 from ..seq import Seq, Status
 from ..vision import VisionTower
@@ -20,7 +22,7 @@ class Scheduler:
     whatever has been evicted by then, and its reply is the same.
 
     A vision tower takes its room from the caches while a prompt has images to read. It then stays
-    until the batch needs that room.
+    until the batch needs that room. So does a LoRA adapter, while a sequence uses it.
     """
 
     def __init__(
@@ -29,6 +31,7 @@ class Scheduler:
         memory: Memory,
         prefix_cache: PrefixCache,
         tower: VisionTower | None = None,
+        adapters: Adapters | None = None,
     ) -> None:
         self.waiting: deque[Seq] = deque()
         self.running: list[Seq] = []
@@ -38,7 +41,7 @@ class Scheduler:
         self.most_cached = self.limit  # and this, when the machine is short of memory
         self._max_batch = max_batch
         self._memory = memory
-        self._tower = tower
+        self._tower, self._adapters = tower, adapters
         self._turn = 0
 
     @property
@@ -59,19 +62,20 @@ class Scheduler:
 
     @property
     def kept(self) -> int:
-        """The bytes that are only kept for later: cached prefixes, and an idle tower."""
+        """The bytes that are only kept for later: cached prefixes, idle adapters, an idle tower."""
         tower = self._tower.nbytes if self._tower else 0
-        return self.prefix_cache.nbytes + max(0, tower - self._for_tower(self.running))
+        idle = self._held_adapters - self._for_adapters(self.running)
+        return self.prefix_cache.nbytes + max(0, tower - self._for_tower(self.running)) + idle
 
     @property
     def room(self) -> int:
         """The bytes that the sequences which have started leave for cached prefixes."""
         started = [seq for seq in self.running if seq.status is not Status.ADMITTED]
         tower = max(self._for_tower(self.running), self._tower.nbytes if self._tower else 0)
-        return self.limit - self._needed(started) - tower
+        return self.limit - self._needed(started) - tower - self._held_adapters
 
     def bytes_for(self, seqs: list[Seq], growth: int = 0) -> int:
-        return self._needed(seqs, growth) + self._for_tower(seqs)
+        return self._needed(seqs, growth) + self._for_tower(seqs) + self._for_adapters(seqs)
 
     def schedule(self) -> None:
         while len(self.running) > 1 and self.used > self.limit:
@@ -91,9 +95,16 @@ class Scheduler:
     def shrink(self) -> None:
         """Drop what is only kept for later, as far as the batch needs its room."""
         tower = None if self._for_tower(self.running) else self._tower
-        if tower and tower.nbytes > self.limit - self.caches:
+        if tower and tower.nbytes > self.limit - self.caches - self._held_adapters:
             tower.unload()
+        if self._held_adapters > self.limit - self.caches - self._for_tower(self.running):
+            self.unload_adapters()
         self.prefix_cache.shrink(min(self.room, self.most_cached))
+
+    def unload_adapters(self, spared: Collection[str] = ()) -> None:
+        """Unload those that no sequence uses."""
+        if self._adapters:
+            self._adapters.keep({*spared, *_adapters_of(self.running)})
 
     def next_to_prefill(self) -> Seq | None:
         """The oldest prompt and the shortest take turns, so neither kind holds up the other."""
@@ -108,6 +119,8 @@ class Scheduler:
     def start_prefill(self, seq: Seq) -> None:
         """Look for a prefix only at its first turn, as others may prefill part of it until then."""
         if seq.status is Status.ADMITTED:
+            if self._adapters:
+                self._adapters.load(seq.request.adapters)
             self.prefix_cache.resume(seq, self.running, self.room, self._needed([seq]))
             seq.status = Status.RUNNING
             seq.commit()
@@ -128,12 +141,24 @@ class Scheduler:
             self.waiting.remove(seq)
         elif seq in self.running:
             self.running.remove(seq)
+            if self._adapters:
+                self._adapters.touch(seq.request.adapters)
             if seq.finish_reason != "error":
                 self.prefix_cache.insert(seq, self.room, self._needed([seq]))
 
     def _needed(self, seqs: list[Seq], growth: int = 0) -> int:
         sizes = (len(seq.tokens) + min(growth, seq.output.remaining) for seq in seqs)
         return sum(map(self._memory.needed, sizes))
+
+    @property
+    def _held_adapters(self) -> int:
+        adapters = self._adapters
+        return (
+            adapters.bytes_of({*adapters.used_at, *_adapters_of(self.running)}) if adapters else 0
+        )
+
+    def _for_adapters(self, seqs: list[Seq]) -> int:
+        return self._adapters.bytes_of(_adapters_of(seqs)) if self._adapters else 0
 
     def _for_tower(self, seqs: list[Seq]) -> int:
         tiles = [t for seq in seqs if seq.images for t in seq.images.tiles_from(seq.num_computed)]
@@ -142,3 +167,7 @@ class Scheduler:
     def _to_prefill(self, seq: Seq) -> int:
         is_new = seq.status is Status.ADMITTED
         return seq.num_uncomputed - (self.prefix_cache.reusable(seq, self.running) if is_new else 0)
+
+
+def _adapters_of(seqs: list[Seq]) -> set[str]:
+    return {name for seq in seqs for name in seq.request.adapters}

@@ -138,7 +138,8 @@ class Planner:
             self.budget.record(rows, verify_ms, plan.steps_ms, total)
 
     def _new_draft(self, seq: Seq) -> Draft:
-        calibration = self.budget.calibrations["greedy" if seq.sampler.is_greedy else "sampled"]
+        mode = ["greedy" if seq.sampler.is_greedy else "sampled", *sorted(seq.request.adapters)]
+        calibration = self.budget.calibrations[" with ".join(mode)]
         max_depth = min(seq.output.remaining - 1, self._max_nodes)
         if isinstance(seq.cache, LongRopeCache) and len(seq.tokens) <= seq.cache.switch:
             max_depth = min(max_depth, seq.cache.switch - len(seq.tokens))  # no tree lies across it

@@ -1,6 +1,6 @@
 """What a protocol asks for when it has plain texts and no chat."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from quickset_engine.api import RequestError
@@ -18,6 +18,7 @@ class Completion:
     schema: Json | None = None
     schema_is_strict: bool = False
     grammar: str | None = None
+    until: Callable[[], Callable[[str], bool]] | None = None  # as in a `Request`
 
     def __post_init__(self) -> None:
         if self.suffix and self.echo:

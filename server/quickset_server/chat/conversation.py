@@ -91,6 +91,7 @@ class Settings:
     min_tokens: int = 0
     stop_tokens: Sequence[int] = ()
     thought_budget: int | None = None  # in tokens
+    lora: Mapping[int, float] = field(default_factory=dict)  # scales, by the adapters' numbers
     privacy: Privacy = field(default_factory=Privacy)
 
 

@@ -33,12 +33,26 @@ ENDS = ["<|endoftext|>", "<|end_of_text|>", "▁<EOT>", "<|fim_pad|>", "<fim_pad
 ENDS += ["<|file_sep|>", "<file_sep>", "<|file_separator|>", "<|repo_name|>"]
 
 
+# What a model that was trained on whole repositories has before a project and before each file.
+PROJECTS, FILES = (
+    ["<|repo_name|>", "<repo_name>", "<reponame>"],
+    ["<|file_sep|>", "<file_sep>", "<filename>"],
+)
+
+
 class Infill:
     def __init__(self, vocab: Mapping[str, int]) -> None:
         known = (layout for layout in LAYOUTS if all(m in vocab for m in layout.markers))
         self._layout = layout = next(known, InfillFormat([]))
         self._markers = [vocab[marker] for marker in layout.markers]
         self.ends = [*self._markers, *(vocab[end] for end in ENDS if end in vocab)]
+        self.project, self.file = (
+            [vocab[m] for m in own if m in vocab][:1] for own in (PROJECTS, FILES)
+        )
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self._markers)
 
     def is_in(self, prompt: Sequence[int]) -> bool:
         return not set(self._markers).isdisjoint(prompt)

@@ -20,7 +20,9 @@ from .downloads import pull, rm
 from .fit import fit
 from .launch import launch
 from .models import models
+from .running import load, ps, stop
 from .serve import serve
+from .service import commands as service_commands
 
 app = typer.Typer(
     add_completion=False,
@@ -37,8 +39,14 @@ app.command()(doctor)
 app.command()(models)
 app.command()(pull)
 app.command()(rm)
+app.command()(ps)
+app.command()(load)
+app.command()(stop)
 app.command()(fit)
 app.command()(cache)
+app.add_typer(service_commands, name="service")
+app.command("run", hidden=True)(chat)  # Ollama's words
+app.command("list", hidden=True)(models)
 
 
 def _print_version(wanted: bool) -> None:

@@ -12,6 +12,7 @@ from rich.text import Text
 from quickset_engine.api import size_text, usage
 
 from . import options as flags
+from .settings import ConfigFile
 
 Action = Annotated[
     Literal["show", "clear"], typer.Argument(metavar="ACTION", help="clear deletes all of it.")
@@ -19,7 +20,12 @@ Action = Annotated[
 Clear = Annotated[bool, typer.Option("--clear", help="The same as the action clear.")]
 
 
-def cache(action: Action = "show", clear: Clear = False, home: flags.Home = None) -> None:
+def cache(
+    action: Action = "show",
+    clear: Clear = False,
+    home: flags.Home = None,
+    config: ConfigFile = None,
+) -> None:
     """Show or clear the disk cache, which holds conversations and packed weights."""
     home = flags.parse_home(home)
     models, root = usage.usage(home), usage.root_under(home)

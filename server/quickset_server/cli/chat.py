@@ -15,12 +15,16 @@ from ..chat.conversation import Json
 from ..config import Config
 from . import options as flags
 from .local import Endpoint, endpoint, problem
+from .settings import ConfigFile
 
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # with which a reply could drive a terminal
 FENCE = '"""'
 HELP = f"/clear starts again, {FENCE} encloses several lines, Ctrl-C stops a reply, Ctrl-D leaves."
 
 System = Annotated[str | None, typer.Option("--system", help="A system message.", metavar="TEXT")]
+Words = Annotated[
+    list[str] | None, typer.Argument(metavar="PROMPT", help="Answer it once.", show_default=False)
+]
 
 
 class ReplyError(Exception):
@@ -30,6 +34,7 @@ class ReplyError(Exception):
 def chat(
     command: typer.Context,
     name: flags.ModelArgument = None,
+    words: Words = None,
     model: flags.WantedModel = None,
     system: System = None,
     host: flags.ServerHost = Config.host,
@@ -37,15 +42,18 @@ def chat(
     api_key: flags.ServerKey = None,
     api_key_file: flags.ApiKeyFile = None,
     home: flags.Home = None,
+    config: ConfigFile = None,
 ) -> None:
     """Talk to a model in the terminal. Piped input is answered once."""
     _take_any_character()
     opening = [{"role": "system", "content": _mended(system)}] if system else []
     piped = None if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig", "replace")
+    if words:
+        piped = "\n\n".join(filter(None, [piped, _mended(" ".join(words))]))
     if piped is not None and not piped.strip():
         sys.exit("quickset: the input is empty")
     model, key = flags.one_model(command, name, model), flags.one_key(api_key, api_key_file)
-    with endpoint(model, host, port, key, flags.parse_home(home)) as server:
+    with endpoint(model, host, port, key, flags.parse_home(home), config) as server:
         if piped is None:
             return _converse(server, opening)
         try:

@@ -14,8 +14,7 @@ from ..config import Config
 from . import options as flags
 from .agents import AGENTS, Run
 from .local import endpoint
-
-LEAST_CONTEXT = 32768  # below which an agent's own instructions take up most of it
+from .settings import ConfigFile
 
 Name = Annotated[Literal["claude", "codex", "opencode", "aider"], typer.Argument(metavar="AGENT")]
 Arguments = Annotated[
@@ -25,6 +24,7 @@ Arguments = Annotated[
 
 
 def launch(
+    command: typer.Context,
     name: Name,
     arguments: Arguments = None,
     model: flags.WantedModel = None,
@@ -33,16 +33,19 @@ def launch(
     api_key: flags.ServerKey = None,
     api_key_file: flags.ApiKeyFile = None,
     home: flags.Home = None,
+    config: ConfigFile = None,
 ) -> None:
     """Run claude, codex, opencode or aider on a local model."""
     if not (program := shutil.which(name)):
         sys.exit(f"quickset: {name} is not on PATH. `{AGENTS[name].install}` installs it")
     key = flags.one_key(api_key, api_key_file)
+    least = AGENTS[name].least_context
+    needed = 0 if "model" in command.obj.defaults else least  # the settings file has named one
     with (
-        endpoint(model, host, port, key, flags.parse_home(home)) as server,
+        endpoint(model, host, port, key, flags.parse_home(home), config, needed) as server,
         TemporaryDirectory() as scratch,
     ):
-        if server.context < LEAST_CONTEXT:
+        if server.context < least:
             typer.echo(f"A context of {server.context} tokens is little for an agent", err=True)
         setup = AGENTS[name].set_up(Run(server, program, arguments or [], Path(scratch)))
         status = _run([program, *setup.arguments], setup.environment)

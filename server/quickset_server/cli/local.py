@@ -19,6 +19,7 @@ from quickset_engine.api import catalog
 
 from ..chat.conversation import Json
 from ..serving import StartError
+from . import choosing
 
 SERVING = re.compile(r"Serving .* at http://\S+:(\d+)/v1")
 ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -31,43 +32,67 @@ class Endpoint:
     key: str
     model: str
     context: int
+    sees: bool
     http: httpx.Client
 
 
 @contextmanager
 def endpoint(
-    model: str | None, host: str, port: int, key: str | None, home: Path
+    model: str | None,
+    host: str,
+    port: int,
+    key: str | None,
+    home: Path,
+    config: Path | None = None,
+    least_context: int = 0,
 ) -> Iterator[Endpoint]:
-    """With its model loaded. A server that this starts ends with the block."""
+    """Yield a server with its model loaded. One that this starts ends with the block.
+
+    If no model is named, one is chosen that has `least_context`.
+    """
     for number in signal.SIGTERM, signal.SIGHUP:  # so that the block does end
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     key, wanted = key or "", model
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
     with ExitStack() as stack:
-        http = stack.enter_context(httpx.Client(headers=headers, timeout=None, trust_env=False))
-        if not (port and _is_running(_url(host, port))):
-            port, wanted = stack.enter_context(_started(model, host, port, key, home)), None
-        http.base_url = url = _url(host, port)
-        try:
-            card = _card(http, wanted)
-            context = card.get("capacity") or card["max_model_len"]
-            yield Endpoint(url, key or "unused", card["id"], context, http)
-        except httpx.TransportError as error:
-            raise StartError(f"the server at {url} has gone: {error}") from error
+        if not (port and is_running(url_of(host, port))):
+            model = model or (choosing.to_start(least_context) if least_context else None)
+            flags = [f"--model={model}"] * bool(model) + [f"--config={config}"] * bool(config)
+            port, wanted = stack.enter_context(_started(flags, host, port, key, home)), None
+        http = stack.enter_context(connection(url := url_of(host, port), key))
+        card = _card(http, wanted, 0 if model else least_context)
+        context, sees = card["max_input_tokens"], "image" in card["input_modalities"]
+        yield Endpoint(url, key or "unused", card["id"], context, sees, http)
+
+
+@contextmanager
+def connection(url: str, key: str | None) -> Iterator[httpx.Client]:
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    try:
+        with httpx.Client(base_url=url, headers=headers, timeout=None, trust_env=False) as http:
+            yield http
+    except httpx.TransportError as error:
+        raise StartError(f"the server at {url} has gone: {error}") from error
+
+
+def checked(reply: httpx.Response) -> Json:
+    if reply.is_error:
+        raise StartError(f"the server at {reply.url.join('/')} says: {problem(reply)}")
+    return dict(reply.json())
 
 
 def problem(reply: httpx.Response) -> str:
     reply.read()
     is_ours = reply.headers.get("content-type") == "application/json"
-    return str(reply.json()["error"]["message"]) if is_ours else reply.reason_phrase
+    error = reply.json()["error"] if is_ours else reply.reason_phrase
+    return error if isinstance(error, str) else str(error["message"])
 
 
-def _url(host: str, port: int) -> str:
+def url_of(host: str, port: int) -> str:
     host = ANY_ADDRESS.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _is_running(url: str) -> bool:
+def is_running(url: str) -> bool:
     try:  # without the key, since it may be another program
         if "kernel_fallbacks" in httpx.get(f"{url}/health", timeout=PROBE_S, trust_env=False).text:
             return True
@@ -78,14 +103,11 @@ def _is_running(url: str) -> bool:
     raise StartError(f"what listens at {url} is not Quickset; choose another --port")
 
 
-def _card(http: httpx.Client, name: str | None) -> Json:
-    def checked(reply: httpx.Response) -> Json:
-        if reply.is_error:
-            raise StartError(f"the server at {http.base_url} says: {problem(reply)}")
-        return dict(reply.json())
-
+def _card(http: httpx.Client, name: str | None, least_context: int) -> Json:
     cards: list[Json] = checked(http.get("/v1/models"))["data"]
     card = next(filter(_writes, cards), cards[0])
+    if least_context and _writes(card):
+        card = choosing.among(filter(_writes, cards), least_context)
     if name:
         default, name = card["id"], catalog.repository(name).rstrip("/")
         reply = http.get(f"/v1/models/{quote(name, safe='')}")
@@ -95,17 +117,15 @@ def _card(http: httpx.Client, name: str | None) -> Json:
         is_renamed = Path(default).name.lower() != Path(name).name.lower()
         if is_unknown or (card["id"] == default and is_renamed):
             raise StartError(
-                f"the server at {http.base_url} does not offer {name}. Restart it with --offer,"
-                " or start another with --port"
+                f"the server at {http.base_url} does not offer {name}. `quickset pull` adds a"
+                " download to it, --offer anything else, and --port starts another"
             )
     if not _writes(card):
         raise StartError(f"{card['id']} is an encoder, and writes no text")
     if card.get("loaded", True):
         return card
     print(f"Loading {card['id']}", file=sys.stderr)
-    checked(
-        http.post("/v1/completions", json={"model": card["id"], "prompt": "A", "max_tokens": 1})
-    )
+    checked(http.post("/api/generate", json={"model": card["id"]}))
     return checked(http.get(f"/v1/models/{quote(card['id'], safe='')}"))
 
 
@@ -114,10 +134,9 @@ def _writes(card: Json) -> bool:
 
 
 @contextmanager
-def _started(model: str | None, host: str, port: int, key: str, home: Path) -> Iterator[int]:
+def _started(flags: list[str], host: str, port: int, key: str, home: Path) -> Iterator[int]:
     """Yields its port. It has a session of its own, so that Ctrl-C in an agent leaves it alone."""
-    flags = [f"--host={host}", f"--port={port}", f"--home={home}"]
-    flags += [f"--model={model}"] if model else []
+    flags = [f"--host={host}", f"--port={port}", f"--home={home}", *flags]
     path = home / f"server-{port}.log"
     try:
         home.mkdir(parents=True, exist_ok=True)

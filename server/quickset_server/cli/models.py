@@ -6,6 +6,7 @@ from contextlib import suppress
 import typer
 
 from quickset_engine.api import (
+    Checkpoint,
     LoadError,
     LoadPlan,
     Options,
@@ -33,11 +34,11 @@ def models() -> None:
         drafter = catalog.drafter_for(repository)
         partner = (drafter, _size(drafter)) if drafter else ("lookup", "")
         rows.append((name + star, _fits(repository), _size(repository), repository, *partner))
-    _print(rows)
+    print_table(rows)
     typer.echo(LEGEND)
     if downloaded := list(_downloaded()):
         typer.echo()
-        _print([("DOWNLOADED", "KIND", "FITS", "ON DISK"), *downloaded])
+        print_table([("DOWNLOADED", "KIND", "FITS", "ON DISK"), *downloaded])
     if any(kind == "partial" for _, kind, *_ in downloaded):
         typer.echo("\n`quickset pull` resumes a partial download, and `quickset rm` deletes it.")
 
@@ -51,11 +52,18 @@ def _downloaded() -> Iterator[tuple[str, ...]]:
             kind = "other"
             with suppress(LoadError):
                 kind = kind_of(checkpoint)
-            yield checkpoint.name, kind, _fits(checkpoint.name) if kind == "language" else "", size
+            yield checkpoint.name, kind, _capacity(checkpoint) if kind == "language" else "", size
             size = ""  # it is that of all revisions
+    for root in library.stores():
+        for name, path in library.models_under(root).items():
+            try:
+                stored = catalog.find(str(path))
+                yield name, kind_of(stored), _capacity(stored), size_text(stored.weight_bytes)
+            except LoadError:
+                yield name, "other", "", ""
 
 
-def _print(rows: Sequence[Sequence[str]]) -> None:
+def print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         typer.echo("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -67,12 +75,16 @@ def _size(repository: str) -> str:
     return "?"
 
 
+def _capacity(checkpoint: Checkpoint) -> str:
+    with suppress(LoadError):
+        return str(LoadPlan.alone(checkpoint, Options()).memory.capacity or "no")
+    return "?"
+
+
 def _fits(repository: str) -> str:
     if library.has_config(repository):
         with suppress(LoadError):
-            checkpoint = catalog.find(repository, config_only=True)
-            tokens = LoadPlan.alone(checkpoint, Options()).memory.capacity
-            return str(tokens) if tokens else "no"
+            return _capacity(catalog.find(repository, config_only=True))
     if size := catalog.SIZES.get(repository):
         return "yes" if size.nbytes + LEAST_BESIDE < machine.safe_memory() else "no"
     return "?"

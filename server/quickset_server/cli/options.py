@@ -1,17 +1,18 @@
 """The flags that commands share. Each also reads QUICKSET_<FLAG>."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from quickset_engine.api import MAX_ROWS, default_home, usage
+from quickset_engine.api import MAX_ROWS, Options, default_home, usage
 
 Flag = TypeVar("Flag", bound=str | None)
 
-MODEL_HELP = "A Hugging Face repository, a folder, or a short name from `quickset models`."
+MODEL_HELP = "A Hugging Face repository, REPO:QUANT, a folder, a GGUF file, or a model's name."
 
 
 def option(name: str, text: str, *short: str, **details: Any) -> Any:
@@ -47,6 +48,12 @@ def parse_origin(text: str) -> str:
         raise typer.BadParameter(
             f"{text!r} is not an origin such as https://chat.example:8443 or vscode-webview://*"
         )
+    return text
+
+
+def parse_adapter(text: str) -> str:
+    if not re.fullmatch(r"[^=\s]+=.+", text):
+        raise typer.BadParameter(f"{text!r} is not a name and a source, such as sql=./adapters")
     return text
 
 
@@ -91,6 +98,15 @@ Offer = Annotated[
 ModelsDir = Annotated[
     list[Path] | None,
     option("models-dir", "Offer every model under this folder. Repeatable.", metavar="FOLDER"),
+]
+Adapter = Annotated[
+    list[str] | None,
+    option(
+        "adapter",
+        "Offer a LoRA adapter, from a folder or a repository, under a name. Repeatable.",
+        metavar="NAME=SOURCE",
+        parser=parse_adapter,
+    ),
 ]
 Truncate = Annotated[
     bool,
@@ -264,3 +280,20 @@ def parse_disk_cache(text: str | None, home: Path) -> int:
         return 0 if text.strip().lower() in ("off", "0") else parse_size(text)
     except typer.BadParameter as error:
         raise typer.BadParameter(f"{error.message}, or off", param_hint="--disk-cache") from error
+
+
+def adapters_of(given: list[str] | None) -> dict[str, str]:
+    pairs = [text.partition("=")[::2] for text in given or ()]
+    if len(dict(pairs)) < len(pairs):
+        raise typer.BadParameter("two adapters have the same name", param_hint="--adapter")
+    return dict(pairs)
+
+
+# For the settings file: the flags that may hold a path, and those that `serve` itself checks.
+PLACES = "model", "offer", "models_dir", "drafter", "home", "api_key_file"
+LATE_CHECKS: dict[str, Callable[[str], object]] = {
+    "rows": parse_rows,
+    "disk_cache": lambda text: parse_disk_cache(text, Path()),
+    "quantize": lambda text: Options(quantize=int(text)),
+    "kv_bits": lambda text: Options(kv_bits=int(text)),
+}

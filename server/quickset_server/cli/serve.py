@@ -7,6 +7,7 @@ from quickset_engine.api import Options, catalog, usage
 from .. import ranks
 from ..config import Config
 from . import options as flags
+from .settings import ConfigFile
 
 
 def serve(
@@ -15,6 +16,7 @@ def serve(
     model: flags.Model = catalog.DEFAULT_MODEL,
     offer: flags.Offer = None,
     models_dir: flags.ModelsDir = None,
+    adapter: flags.Adapter = None,
     idle_unload: flags.IdleUnload = None,
     truncate: flags.Truncate = False,
     drafter: flags.Drafter = "auto",
@@ -38,6 +40,7 @@ def serve(
     allow_host: flags.AllowHost = None,
     allow_unauthenticated: flags.AllowUnauthenticated = False,
     home: flags.Home = None,
+    config: ConfigFile = None,
 ) -> None:
     """Serve a model over HTTP."""
     engine = Options(
@@ -53,9 +56,13 @@ def serve(
         home=flags.parse_home(home),
         disk_cache=flags.parse_disk_cache(disk_cache, flags.parse_home(home)),
         kv_bits=kv_bits,
+        adapters=flags.adapters_of(adapter),
     )
-    config = Config(
-        model=flags.one_model(command, name, model),
+    model = flags.one_model(command, name, model)
+    sources = {name: command.get_parameter_source(name) for name in command.params}
+    given = [name for name, by in sources.items() if by and not by.name.startswith("DEFAULT")]
+    server = Config(
+        model=model,
         engine=engine,
         host=host,
         port=port,
@@ -67,8 +74,9 @@ def serve(
         stall_s=stall_timeout,
         offer=offer or (),
         models_dirs=[folder.expanduser() for folder in models_dir or ()],
+        settings=command.obj.models(model, given),
         idle_unload_s=idle_unload,
         truncate=truncate,
     )
     usage.remove_stale(engine.home)
-    ranks.serve(config)
+    ranks.serve(server)

@@ -18,6 +18,12 @@ from .errors import ApiError, refuse
 
 OPEN_PATHS = ("/health", "/metrics", *page.FILES)
 DOCKER_HOST = "host.docker.internal"
+APPS = (
+    "app",
+    "tauri",
+    "vscode-webview",
+    "vscode-file",
+)  # origins that Ollama lets in, and no site has
 
 
 def protect(app: FastAPI, config: Config) -> None:
@@ -33,6 +39,16 @@ def protect(app: FastAPI, config: Config) -> None:
     )
     app.add_middleware(Guard, check=access.check_proxy)
     app.add_middleware(Guard, check=access.check_source)
+
+
+def require_owner(request: Request, config: Config) -> None:
+    """Only the key or this machine may download or delete, and never through a web page."""
+    if "origin" in request.headers:
+        raise ApiError(403, "a web page may not download or delete", code="origin_not_allowed")
+    senders = [request.client.host if request.client else "", *_visitors(request.headers)]
+    is_named_so = is_local_name(request.headers.get("host", "localhost"))
+    if not (config.api_key or (is_named_so and all(map(_is_this_machine, senders)))):
+        raise ApiError(403, "without --api-key, only this machine may download or delete")
 
 
 def is_loopback(host: str) -> bool:
@@ -68,7 +84,8 @@ class Access:
             return
         scheme, _, site = origin.lower().partition("://")
         is_allowed = self._origins & {origin.lower(), f"{scheme}://*", "*"}
-        if not (site == host or is_local_name(site) or is_allowed):
+        is_app = scheme in APPS and request.scope["path"].startswith("/api/")
+        if not (site == host or is_local_name(site) or is_allowed or is_app):
             message = f"the origin {origin!r:.100} is not allowed; see --allow-origin"
             raise ApiError(403, message, code="origin_not_allowed")
 

@@ -76,6 +76,9 @@ class ApiError(Exception):
         )
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
+    def ollama_body(self) -> dict[str, Any]:
+        return {"error": str(self)}
+
     def anthropic_body(self) -> dict[str, Any]:
         kind = ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         # There is no field for a code, so clients know this one by Anthropic's words for it.
@@ -92,4 +95,5 @@ async def refuse(request: Request, cause: Exception) -> Response:
         path.startswith("/v1/models") and "anthropic-version" in request.headers
     )
     body = error.anthropic_body() if is_anthropic else error.openai_body()
+    body = error.ollama_body() if path.startswith("/api/") else body
     return JSONResponse(body, error.status, error.headers)

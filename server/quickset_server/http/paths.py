@@ -31,6 +31,6 @@ class Paths:
 async def no_route(scope: Scope, receive: Receive, send: Send) -> None:
     asked = scope["path"][:100]
     paths = [route.path for route in scope["app"].routes if isinstance(route, Route)]
-    (nearest,) = difflib.get_close_matches(asked, paths, n=1, cutoff=0)
-    problem = f"there is no route {asked!r}; the nearest is {nearest}"
+    hint = "".join(f"; did you mean {n}?" for n in difflib.get_close_matches(asked, paths, 1, 0.8))
+    problem = f"there is no route {asked!r}{hint}"
     raise ApiError(404, problem, code="unknown_route")

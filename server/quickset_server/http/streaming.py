@@ -4,15 +4,17 @@ import asyncio
 import io
 import json
 import operator
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
+from contextlib import suppress
 from typing import Any, Protocol
 
 from sse_starlette import EventSourceResponse
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from ..config import Config
+from .errors import ApiError
 from .threads import off_loop
 
 Json = dict[str, Any]
@@ -48,6 +50,35 @@ class StreamedReply(EventSourceResponse):
             await super().__call__(scope, receive, send)
         finally:
             self._work.abandon()
+
+
+class LinesReply(StreamingResponse):
+    """One JSON object on each line, as Ollama streams. An error is the last of them."""
+
+    def __init__(self, work: Work | None, objects: AsyncGenerator[Json, None]) -> None:
+        super().__init__(self._lines(), media_type="application/x-ndjson")
+        self._work, self._objects = work, objects
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        sending = asyncio.create_task(self.stream_response(send))
+        disconnect = asyncio.create_task(self.listen_for_disconnect(receive))
+        try:
+            await asyncio.wait([sending, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            if self._work:
+                self._work.abandon()
+            disconnect.cancel()
+            sending.cancel()
+        with suppress(asyncio.CancelledError):
+            await sending
+        await self._objects.aclose()
+
+    async def _lines(self) -> AsyncIterator[str]:
+        try:
+            async for payload in self._objects:
+                yield event(payload) + "\n"
+        except ApiError as error:
+            yield event(error.ollama_body()) + "\n"
 
 
 async def whole_reply(work: Work, body: Coroutine[Any, Any, Json], request: Request) -> Response:

@@ -17,6 +17,11 @@ export async function markdown(text) {
   return (await request("page/markdown", post({ text }), false)).json();
 }
 
+export async function countTokens(fields) {
+  const response = await request("v1/chat/completions/input_tokens", post(fields), false);
+  return (await response.json()).input_tokens;
+}
+
 /** The chunks of a streamed chat completion. */
 export async function* chat(fields, session, signal) {
   const streamed = { stream: true, stream_options: { include_usage: true }, return_progress: true };

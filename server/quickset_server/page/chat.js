@@ -14,7 +14,6 @@ function open() {
   const id = location.hash.slice(1);
   const settings = (current ?? newestFirst()[0])?.fields.settings ?? {};
   current = chats.get(id) ?? new Chat(id, { settings });
-  showTurns(current);
   showFields();
 }
 
@@ -23,6 +22,7 @@ function showFields() {
   current.load();
   showList(current);
   showSettings(current);
+  showTurns(current); // which of them the model sees depends on the settings
   showDraft(current);
   document.title = current.fields.title ? `${current.fields.title} · Quickset` : "Quickset";
   $("#unsaved").hidden = !current.trouble;

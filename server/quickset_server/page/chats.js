@@ -1,7 +1,7 @@
 // Every chat, kept in step with the store and with other tabs.
 //
-// A turn is { text, images, skips, reply }, where `skips` counts the turns at the start of the chat
-// that were left out of its prompt. ask.js makes the reply.
+// A turn is { text, images, room, skips, reply }. `skips` counts the turns at the start of the chat
+// that were left out of its prompt, to fit in `room` tokens. ask.js makes the reply.
 
 import { notify } from "./dom.js";
 import * as store from "./store.js";
@@ -9,6 +9,7 @@ import * as store from "./store.js";
 export const chats = new Map();
 /** Fires "fields", "turns", "reply" (it has grown) and "fork" (a new id), with the chat. */
 export const changes = new EventTarget();
+const erased = new Set(); // ids, so that a late word from another tab brings none back
 const tabs = new BroadcastChannel("quickset");
 
 export const newId = () => [...crypto.getRandomValues(new Uint32Array(2))].map(base36).join("");
@@ -39,6 +40,7 @@ export class Chat {
   }
 
   async change(fields) {
+    if (erased.has(this.id)) return;
     // The first write takes along the settings that a new chat has inherited.
     if (!this.fields.updated) fields = { ...this.fields, ...fields, updated: Date.now() };
     Object.assign(this.fields, fields);
@@ -53,7 +55,9 @@ export class Chat {
       if (!this.#isStale || this.running || this.trouble) return;
       const { revision, turns } = await store.readTurns(this.id);
       if (this.running) return;
-      [this.#revision, this.turns, this.#isStale] = [revision, turns, false];
+      // A turn that is unchanged stays the same object, so that its place on the page is kept.
+      const same = (turn, index) => (isSame(turn, this.turns[index]) ? this.turns[index] : turn);
+      [this.#revision, this.turns, this.#isStale] = [revision, turns.map(same), false];
       this.announce("turns");
     });
   }
@@ -65,6 +69,7 @@ export class Chat {
       const write = (...what) => store.writeTurns(this.id, this.#revision, this.turns, ...what);
       const isWhole = this.trouble || !this.#revision; // the store lacks the earlier turns
       if (!(await (isWhole ? write(0, this.fields) : write(first, {})))) {
+        if (erased.has(this.id)) return;
         this.#fork();
         await write(0, this.fields);
       }
@@ -75,20 +80,24 @@ export class Chat {
   }
 
   async erase() {
-    this.running?.abort();
-    chats.delete(this.id);
-    await this.#enqueue(() => store.erase(this.id));
     tabs.postMessage({ id: this.id, isErased: true });
-    this.announce("fields");
+    await this.#forget();
     for (const chat of chats.values()) if (chat.trouble) chat.save(0); // there may be room now
   }
 
   /** Takes in what another tab has done. */
   hear({ fields, hasNewTurns, isErased }) {
-    if (isErased && (this.running || this.trouble)) return; // its next save forks it
-    if (isErased) chats.delete(this.id);
+    if (isErased) return this.#forget(); // again, after any write of this tab's that was under way
     if (!hasNewTurns) Object.assign(this.fields, fields);
     this.#isStale ||= hasNewTurns;
+    this.announce("fields");
+  }
+
+  async #forget() {
+    this.running?.abort();
+    erased.add(this.id);
+    chats.delete(this.id);
+    await this.#enqueue(() => store.erase(this.id));
     this.announce("fields");
   }
 
@@ -98,7 +107,7 @@ export class Chat {
     new Chat(id, this.fields);
     [this.id, this.#revision] = [newId(), 0];
     chats.set(this.id, this);
-    this.change({ title: `${this.name} (copy)` });
+    this.change({ ...this.fields, title: unusedTitle(this.name, "copy") });
     notify("Another tab changed this chat meanwhile, so yours goes on as a copy. Both are kept.");
     this.announce("fork");
   }
@@ -117,10 +126,26 @@ export class Chat {
 export const titleOf = (text, images) =>
   [...text.slice(0, 500).trim().split("\n")[0]].slice(0, 60).join("") || (images[0] ? "Picture" : "");
 
+/** Such as "Title (branch 2)". A branch of a branch counts on. */
+export function unusedTitle(title, kind) {
+  const taken = new Set([...chats.values()].map((chat) => chat.name));
+  const stem = title.replace(/ \((branch|copy)( \d+)?\)$/, "");
+  for (let number = 1; ; number++) {
+    const next = `${stem} (${kind}${number > 1 ? ` ${number}` : ""})`;
+    if (!taken.has(next)) return next;
+  }
+}
+
+const isSame = (turn, other) =>
+  turn.text === other?.text &&
+  ["answer", "thinking", "end"].every((key) => turn.reply[key] === other.reply[key]) &&
+  turn.reply.error?.message === other.reply.error?.message;
+
 export const newestFirst = () =>
   [...chats.values()].sort((a, b) => b.fields.updated - a.fields.updated);
 
-tabs.onmessage = ({ data }) => (chats.get(data.id) ?? new Chat(data.id, data.fields)).hear(data);
+tabs.onmessage = ({ data }) =>
+  erased.has(data.id) || (chats.get(data.id) ?? new Chat(data.id, data.fields)).hear(data);
 
 addEventListener("beforeunload", (event) => {
   const isAtRisk = (chat) => chat.running || (chat.trouble && chat.name);

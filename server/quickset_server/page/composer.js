@@ -1,7 +1,7 @@
 // The message box: a chat's draft with its pictures, and the button that sends or stops.
 
-import { ask, isUnsent } from "./ask.js";
-import { $, button, html, notify, singleClick } from "./dom.js";
+import { ask, isUnsent, skipsFor } from "./ask.js";
+import { $, button, hasMouse, html, notify, singleClick } from "./dom.js";
 import { areSettingsValid, modelFor } from "./settings.js";
 
 const TYPES = ["image/png", "image/jpeg", "image/webp", "image/gif"];
@@ -9,6 +9,7 @@ const [MAX_BYTES, MAX_SIDE] = [1 << 20, 2048]; // every later request carries a 
 const [input, action, files] = [$("#message"), $("#send"), $("#files")];
 let chat = null;
 let pictured = null; // the images on show
+let attaching = Promise.resolve(); // until the pictures that were given have been read
 
 export function showDraft(shown) {
   chat = shown;
@@ -16,25 +17,33 @@ export function showDraft(shown) {
   if (input.value !== draft) input.value = draft;
   action.textContent = chat.running ? "Stop" : "Send";
   const isBlind = modelFor(settings)?.input_modalities?.includes("image") !== true;
-  $("#blind").hidden = !(images.length && isBlind);
+  const hasEarlier = chat.turns.slice(skipsFor(chat.turns, settings)).some((turn) => turn.images.length && !isUnsent(turn));
+  $("#blind").hidden = !(isBlind && modelFor(settings) && (images.length || hasEarlier));
+  $("#blind").textContent = images.length
+    ? "This model cannot see pictures. Remove them, or choose a model that can."
+    : "This model cannot see the pictures in this chat. Choose one that can, to ask about them.";
   if (pictured !== images) $("#pictures").replaceChildren(...(pictured = images).map(thumbnail));
 }
 
 function thumbnail(src, index) {
-  const remove = () => chat.change({ images: chat.fields.images.toSpliced(index, 1) });
+  const remove = () => {
+    chat.change({ images: chat.fields.images.toSpliced(index, 1) });
+    if (hasMouse()) input.focus();
+  };
   return button(html("img", { src, alt: "" }), remove, { "aria-label": "Remove the picture" });
 }
 
-/** Enter sends, and Shift-Enter begins a new line. */
+/** Enter sends, and Shift-Enter begins a new line. On a phone Enter does, and the button sends. */
 export const onEnter = (send) => (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  if (event.keyCode === 229 || !(hasMouse() || event.ctrlKey || event.metaKey)) return; // 229: Safari's IME
   event.preventDefault();
   send();
 };
 
 async function send() {
   const to = chat;
-  await to.load();
+  await Promise.all([to.load(), attaching]);
   const { draft: text, images } = to.fields;
   if (to.running || !(text.trim() || images.length) || !areSettingsValid()) return;
   const last = to.turns.at(-1);
@@ -43,9 +52,13 @@ async function send() {
   to.change({ draft: "", images: [] });
 }
 
-async function attach(list) {
-  const to = chat;
-  for (const file of [...list]) {
+function attach(list) {
+  const [to, given] = [chat, [...list]];
+  attaching = attaching.then(() => addPictures(to, given));
+}
+
+async function addPictures(to, given) {
+  for (const file of given) {
     try {
       const url = await dataUrl(file);
       to.change({ images: [...to.fields.images, url] });
@@ -78,13 +91,14 @@ action.onmousedown = (event) => event.preventDefault(); // the focus stays in th
 action.onclick = singleClick(() => {
   if (chat.running) chat.running.abort();
   else send();
-  if (matchMedia("(pointer: fine)").matches) input.focus(); // elsewhere that raises a keyboard
+  if (hasMouse()) input.focus(); // elsewhere that raises a keyboard
 });
 
 $("#attach").onclick = () => files.click();
 files.onchange = () => {
   attach(files.files);
   files.value = "";
+  if (hasMouse()) input.focus(); // or Enter would open the chooser again
 };
 input.onpaste = (event) => {
   // Cells or paragraphs from an office program come with a picture of themselves.

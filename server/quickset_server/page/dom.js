@@ -8,6 +8,12 @@ export const html = (tag, attributes, ...children) =>
 export const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
+export const mathml = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/1998/Math/MathML", tag), attributes, children);
+
+/** Whether there is a mouse, and so a keyboard with a Shift key and none that rises on the screen. */
+export const hasMouse = () => matchMedia("(pointer: fine)").matches;
+
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
   for (const child of children.flat()) element.append(child);
@@ -47,18 +53,21 @@ async function toClipboard(text) {
 export async function confirmed(dialog) {
   dialog.returnValue = "";
   $(".cancel", dialog).onclick = () => dialog.close();
-  dialog.showModal();
+  dialog.showModal(); // which gives the focus back when it closes
   await new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
   return Boolean(dialog.returnValue);
 }
 
-/** A line above the message box, until it is closed. */
+/** A line above the message box, until it is closed or the next question is asked. */
 export function notify(text) {
   $("#notice span").textContent = text;
-  $("#notice").hidden = false;
+  $("#notice").hidden = !text;
 }
 
-$("#notice button").onclick = () => ($("#notice").hidden = true);
+$("#notice button").onclick = () => {
+  notify("");
+  if (hasMouse()) $("#message").focus();
+};
 
 export const count = (number, noun, plural = `${noun}s`) =>
   `${number} ${number === 1 ? noun : plural}`;

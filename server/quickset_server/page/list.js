@@ -13,7 +13,11 @@ export function showList(current) {
   const state = JSON.stringify([current.id, named.map((chat) => [chat.id, chat.name])]);
   if (state === listed) return;
   listed = state;
+  const focused = list.contains(document.activeElement) && document.activeElement;
   $("ul", list).replaceChildren(...named.map((chat) => entry(chat, chat === current)));
+  if (!focused) return;
+  const twin = [...list.querySelectorAll("a, button")].find((one) => (one.hash ?? one.textContent) === (focused.hash ?? focused.textContent));
+  (twin ?? $("#new")).focus();
 }
 
 function entry(chat, isCurrent) {

@@ -2,7 +2,7 @@
 // Elements are changed in place, so a selection, a scroll position or a click outlives an update.
 
 import { access, markdown } from "./api.js";
-import { copyButton, html } from "./dom.js";
+import { copyButton, html, mathml } from "./dom.js";
 
 const PAUSE_MS = 60; // between two parses, at least
 const OPEN_BLOCKS = 2; // more text can change the last block, or join it to the one before
@@ -20,6 +20,11 @@ export class Prose {
   /** `paint(text, at)` gives the nodes for the stretch of the text that starts at `at`. */
   constructor(paint = (text) => [text]) {
     this.#paint = paint;
+  }
+
+  /** Shows a text as it is written, until `show` is called. */
+  preview(text) {
+    if (text) patch(this.element, [{ tag: "p", attributes: {}, children: [text] }]);
   }
 
   async show(text, isWhole) {
@@ -57,9 +62,9 @@ export class Prose {
 
   #place(blocks, kept, from) {
     const painted = (node) =>
-      node.tag
-        ? [{ ...node, children: node.children.flatMap(painted) }]
-        : this.#paint(node.text, from + node.at);
+      node.formula ? [{ tag: "math", attributes: node, children: [] }]
+      : node.tag ? [{ ...node, children: node.children.flatMap(painted) }]
+      : this.#paint(node.text, from + node.at);
     patch(this.element, blocks.flatMap(painted), kept);
     this.#starts.splice(kept, Infinity, ...blocks.map(({ at }) => from + at));
   }
@@ -87,7 +92,15 @@ function patch(parent, nodes, kept = 0) {
   while (parent.childNodes.length > kept + nodes.length) parent.lastChild.remove();
 }
 
+/** Its source stays with it, for the pointer and for a selection that is copied. */
+function typeset({ formula, source }) {
+  const build = (node) => (node.tag ? mathml(node.tag, node.attributes, node.children.map(build)) : node);
+  const written = html("span", { class: "source", "aria-hidden": true }, source);
+  return html("span", { class: "formula", title: source }, build(formula), written);
+}
+
 function create({ tag, attributes }) {
+  if (tag === "math") return [typeset(attributes), new DocumentFragment()];
   if (tag === "pre") {
     const code = html("pre", { tabindex: 0 });
     const caption = html("figcaption", {}, attributes.language, copyButton(() => code.textContent));

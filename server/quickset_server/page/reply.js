@@ -32,14 +32,15 @@ export class Reply {
     const footer = html("footer", {}, html("div", {}, this.#speed, actions), this.#chart);
     const parts = [this.#progress, this.#fold, this.#answer.element, footer];
     this.element = html("article", { class: "reply" }, parts);
+    this.#answer.preview(reply.answer);
     this.#fold.ontoggle = () => {
       if (this.#fold.open && (this.#reply.answer || !this.#isBusy)) stayAt(this.#fold.firstChild);
       this.#render();
     };
-    this.element.onclick = ({ target }) => {
+    this.element.onclick = ({ target, detail }) => {
       const number = target.dataset.round ?? (this.#chart.contains(target) && 1);
       if (!number || target.closest("a") || !getSelection().isCollapsed) return;
-      inspect(this, Number(number), target);
+      inspect(this, Number(number), target, !detail);
     };
   }
 

@@ -1,15 +1,16 @@
 // The panel that shows one round: what came of it in words, and its tree.
 
-import { $, count } from "./dom.js";
+import { $, count, hasMouse } from "./dom.js";
 import { stayAt } from "./scroll.js";
 import { drawTree, rowThatGuessed } from "./tree.js";
 
 const panel = $("#round");
 const [canvas, unfold] = [$(".canvas", panel), $("#unfold")];
 let shown = null;
+let opener = null; // what had the focus, if the keyboard opened the panel
 
 /** `clicked` stays in view. Without it, the round's first token comes into view. */
-export function inspect(reply, number, clicked) {
+export function inspect(reply, number, clicked, isByKey = false) {
   const trace = reply.rounds[number];
   if (!trace) return;
   unmark();
@@ -19,6 +20,8 @@ export function inspect(reply, number, clicked) {
   $("b", panel).textContent = number ? `Round ${number}` : "First token";
   $(".outcome", panel).textContent = number ? outcome(trace) : "It comes from reading the prompt";
   panel.hidden = false;
+  if (isByKey) opener = clicked;
+  if (isByKey) panel.focus();
   draw();
   stayAt(clicked ?? parts.find((part) => part.checkVisibility()));
 }
@@ -30,12 +33,17 @@ function outcome(trace) {
   return `${accepted} of ${count(guesses, "guess", "guesses")} accepted`;
 }
 
+/** The width and the height in pixels that a tree may take. */
+const room = () => [canvas.clientWidth, parseFloat(getComputedStyle(canvas).maxHeight)];
+
 function draw() {
   const { reply, number, isUnfolded } = shown;
-  const drawing = drawTree(reply.rounds[number], isUnfolded ? Infinity : canvas.clientWidth);
+  const drawing = drawTree(reply.rounds[number], ...(isUnfolded ? [Infinity, Infinity] : room()));
   canvas.replaceChildren(drawing);
   canvas.classList.toggle("unfolded", isUnfolded);
-  unfold.hidden = !(isUnfolded || $(".folded", drawing));
+  const canFold = Boolean(isUnfolded || $(".folded", drawing));
+  if (!canFold && document.activeElement === unfold) panel.focus();
+  unfold.hidden = !canFold;
   unfold.textContent = isUnfolded ? "Fold" : "Unfold";
   canvas.scrollTo(0, 0);
   if (isUnfolded) $("g.own", drawing)?.scrollIntoView({ block: "nearest", inline: "center" });
@@ -52,8 +60,9 @@ function unmark() {
 
 export function dismiss() {
   unmark();
+  if (panel.contains(document.activeElement)) (opener ?? (hasMouse() ? $("#message") : null))?.focus();
   panel.hidden = true;
-  shown = null;
+  shown = opener = null;
 }
 
 function move(step) {

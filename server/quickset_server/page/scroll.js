@@ -18,6 +18,17 @@ export function stayAt(element) {
   lastTop = view.scrollTop;
 }
 
+/** What is in view stays where it is, while `work` changes the height of what lies above. */
+export function keepingPlace(work) {
+  const { top } = view.getBoundingClientRect();
+  const anchor = [...$("#turns").children].find((turn) => turn.getBoundingClientRect().bottom > top);
+  const before = anchor?.getBoundingClientRect().top;
+  work();
+  if (follows || !anchor) return keepUp();
+  view.scrollBy(0, anchor.getBoundingClientRect().top - before);
+  lastTop = view.scrollTop;
+}
+
 function keepUp() {
   if (!follows || isPressed) return;
   view.scrollTo(0, view.scrollHeight);

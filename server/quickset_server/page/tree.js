@@ -1,4 +1,4 @@
-// Draws a round's tree with the accepted path along the top, folded until it fits a width.
+// Draws a round's tree with the accepted path along the top, folded until it fits.
 
 import { count, svg } from "./dom.js";
 
@@ -9,11 +9,13 @@ const MOST_DETAIL = 16; // more boxes than the widest panel has room for
 export const rowThatGuessed = ({ rows, path, tokens }, index) =>
   rows.findIndex((row) => row.parent === path[index] && row.id === tokens[index].id);
 
-export function drawTree(trace, room) {
+export function drawTree(trace, room, headroom) {
   let layout = lay(grow(trace), Infinity);
-  for (let detail = MOST_DETAIL; layout.width > room && detail >= 0; detail--) {
-    layout = lay(fold(grow(trace), detail), detail ? 16 : Math.floor(room / 40));
-  }
+  let detail = MOST_DETAIL;
+  const folded = (lines) => lay(thin(fold(grow(trace), detail), lines), detail ? 16 : Math.floor(room / 40));
+  const lines = Math.max(2, Math.floor((headroom + LINE - HEIGHT - 2) / LINE));
+  if (layout.height > headroom) layout = lay(thin(grow(trace), lines), Infinity);
+  for (; layout.width > room && detail >= 0; detail--) layout = folded(lines);
   const { nodes, width, height } = layout;
   // In reverse, so that the accepted path is painted over the branches that leave it.
   const edges = nodes.flatMap((node) => node.children.map((child) => edge(node, child))).reverse();
@@ -66,6 +68,24 @@ function fold(root, detail) {
   return root;
 }
 
+/** Folds rejected branches, the last of the fullest fork first, until there are so few lines. */
+function thin(root, lines) {
+  const leaves = () => below(root).filter(({ children }) => !children.length).length;
+  const isRejected = ({ kind }) => kind.startsWith("rejected");
+  while (leaves() > lines) {
+    const forks = [root, ...below(root)].filter(({ children }) => children.filter(isRejected).length > 1);
+    const fork = forks.reduce((most, node) => (node.children.length >= most.children.length ? node : most), forks[0]);
+    const sides = [root, ...below(root)].filter(({ children }) => children.length > 1);
+    // With one rejected branch left at each fork, those of two forks are counted together.
+    const [from, to] = fork ? [fork, fork] : sides;
+    if (!to) break;
+    const gone = [from.children.pop(), to.children.pop()].flatMap((node) => [node, ...below(node)]);
+    const size = gone.reduce((sum, node) => sum + (node.size ?? 1), 0);
+    to.children.push(foldOf("rejected", size, "Other guesses"));
+  }
+  return root;
+}
+
 function prune(node, steps) {
   const { length } = below(node);
   if (steps) for (const child of node.children) prune(child, steps - 1);
@@ -73,7 +93,7 @@ function prune(node, steps) {
 }
 
 const foldOf = (kind, size, hint) =>
-  ({ kind: `${kind} folded`, label: `+${size}`, note: kind, hint, children: [] });
+  ({ kind: `${kind} folded`, label: `+${size}`, note: kind, hint, size, children: [] });
 
 /** Gives each node its place, and a label of at most `longest` characters. */
 function lay(root, longest) {

@@ -28,6 +28,7 @@ class EncoderRequest(Parameters):
         **dict.fromkeys(["task", "task_type", "pooling", "pooling_type"], ()),
         **dict.fromkeys(["max_length", "max_seq_length", "max_tokens_per_query"], (0,)),
         **dict.fromkeys(["instruction", "instruct", "prompt"], ("",)),
+        "lora": ([],),
         "embedding_types": (["float"],),
         "output_type": ("dense",),
         "output_value": ("sentence_embedding",),

@@ -73,6 +73,11 @@ class StreamOptions(Schema):
     include_usage: bool = False
 
 
+class Lora(Schema):
+    id: Annotated[int, Field(ge=0)]
+    scale: float = 1.0
+
+
 class Parameters(Schema):
     """A body whose parameters are honoured or refused."""
 
@@ -95,7 +100,7 @@ class Common(Parameters, Private):
         **dict.fromkeys(["allowed_token_ids", "truncate_prompt_tokens", "prompt_logprobs"], ()),
         **dict.fromkeys(["thread", "moderation", "compaction", "prompt_embeds"], ()),
         **dict.fromkeys(["trace", "use_beam_search", "include_stop_str_in_output"], (False,)),
-        **dict.fromkeys(["bad_words", "banned_strings", "lora", "logits_processors"], ([],)),
+        **dict.fromkeys(["bad_words", "banned_strings", "logits_processors"], ([],)),
         **dict.fromkeys(["chat_template", "adapters", "format"], ("",)),
         "mm_processor_kwargs": ({},),
         # Samplers
@@ -148,6 +153,7 @@ class Common(Parameters, Private):
     reasoning_effort: Effort | None = None
     enable_thinking: bool | None = None
     think: bool | Effort | None = None
+    lora: Annotated[list[Lora], Field(max_length=1024)] = Field([])
     chat_template_kwargs: Json = Field({})
 
     @model_validator(mode="before")
@@ -192,6 +198,7 @@ class Common(Parameters, Private):
             stop_tokens=self.stop_token_ids,
             thought_budget=self.thinking_budget_tokens if budget is None else budget,
             note=f" unknown_fields={unknown!r:.200}" if unknown else "",
+            lora={adapter.id: adapter.scale for adapter in self.lora},
             privacy=self.privacy(),
             **fields,
         )

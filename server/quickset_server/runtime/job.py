@@ -57,20 +57,21 @@ class Choice(ClientJob):
         speed = (self.completion_tokens - 1) / t.decode_ms * 1e3 if t.decode_ms else 0
         return (
             f"{self._name} finish={last.finish_reason} prompt={self.prompt_tokens}"
-            f" completion={self.completion_tokens} ttft_ms={t.ttft_ms:.0f}"
-            f" decode_ms={t.decode_ms:.0f} tokens/s={speed:.1f}"
+            f" cached={last.cached_tokens} completion={self.completion_tokens}"
+            f" ttft_ms={t.ttft_ms:.0f} decode_ms={t.decode_ms:.0f} tokens/s={speed:.1f}"
             f" tokens/round={t.tokens_per_round:.2f} rows={t.mean_rows:.1f}{self._note}"
         )
 
 
 class Batch(ClientJob):
-    """One request to an encoder."""
+    """A request whose end is all that matters: one to an encoder, or one that loads a model."""
 
-    def __init__(self, model: str, work: EncoderWork, tokens: int) -> None:
+    def __init__(self, model: str, work: EncoderWork | Request, tokens: int) -> None:
         super().__init__(model, work, tokens, Mailbox())
 
     async def outcome(self) -> Any:
-        _, update = await self._mailbox.get()
+        while not (update := (await self._mailbox.get())[1]).finish_reason:
+            pass
         raise_failure(update)
         return self.result
 

@@ -5,9 +5,9 @@ import re
 import shlex
 from collections.abc import Sequence
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
-from quickset_engine.api import Host, ServedModel, catalog
+from quickset_engine.api import Host, LanguageModel, ServedModel, catalog
 
 from ..http.errors import ApiError
 
@@ -32,24 +32,65 @@ HOSTED = re.compile(
     r"|text-embedding-(ada|\d)|embed-(english|multilingual|v\d)|rerank-(english|multilingual|v?\d)"
     r"|voyage-)[^/]*"
 )
-REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+REPOSITORY = re.compile(r"(hf\.co/)?\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?(:[\w.-]+)?", re.ASCII)
 
 
-def named(host: Host, name: str) -> Model | None:
+class Offer(NamedTuple):
+    """What a name stands for: a model, perhaps with one of its adapters."""
+
+    model: Model
+    adapter: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.adapter or self.model.name
+
+    @property
+    def is_loaded(self) -> bool:
+        if self.adapter and isinstance(self.model, LanguageModel):
+            return self.adapter in self.model.loaded_adapters
+        return self.model.state == "loaded"
+
+
+def default_of(model: Model) -> Offer:
+    return Offer(model, model.default_adapter if isinstance(model, LanguageModel) else "")
+
+
+def offers(host: Host) -> list[Offer]:
+    """List all that has a name, the default first."""
+    models = host.models.values()
+    every = [Offer(m, adapter) for m in models for adapter in ("", *m.options.adapters)]
+    return [*dict.fromkeys([default_of(host.default), *every])]
+
+
+def exactly(host: Host, name: str) -> Offer | None:
+    adapted = {offer.adapter.lower(): offer for offer in offers(host) if offer.adapter}
+    sources = {
+        offer.model.options.adapters[offer.adapter].lower(): offer for offer in adapted.values()
+    }
+    for spelling in _spellings(name):
+        if offer := adapted.get(spelling) or sources.get(spelling):
+            return offer
+        if model := host.find(spelling):
+            return Offer(model)
+    return None
+
+
+def named(host: Host, name: str) -> Offer | None:
     """Find the model with this name. None means that the name leaves the choice to the server.
 
     Any other name gets a 404. It is only ever compared with the names of the served models.
     """
+    if offer := exactly(host, name):
+        return offer
     spellings = _spellings(name)
-    if model := next(filter(None, map(host.find, spellings)), None):
-        return model
     bare = spellings[-1][:MAX_NAME]
     if set(re.split(r"[-_ ]", bare)) <= PLACEHOLDERS:
         return None
     models = list(host.models.values())
     if HOSTED.fullmatch(bare) and not _nearest(bare, models, 0.9):
         return None
-    problem = _not_served(name.strip()[:MAX_NAME], _nearest(bare, models, 0.75), models)
+    problem = _not_served(name.strip()[:MAX_NAME], _nearest(bare, models, 0.75), offers(host))
     raise ApiError(404, problem, param="model", code="model_not_found")
 
 
@@ -59,7 +100,13 @@ def _spellings(name: str) -> list[str]:
     spellings.append(bare := spellings[0].removesuffix(":latest"))
     while (provider := PROVIDER.match(bare)) and len(spellings) < 5:
         spellings.append(bare := bare[provider.end() :])
-    return [*spellings, bare.replace(":", "-")]  # Ollama writes smollm2:135m
+    return [*spellings, short_name(bare) or bare.replace(":", "-")]
+
+
+def short_name(name: str) -> str | None:
+    """Return the short name that Ollama's spelling means, as llama3.1:8b does llama-3.1-8b."""
+    bare = re.sub("[-:]", "", name.lower().removesuffix(":latest"))
+    return next((short for short in catalog.MODELS if short.replace("-", "") == bare), None)
 
 
 def _nearest(name: str, models: Sequence[Model], cutoff: float) -> Model | None:
@@ -74,13 +121,15 @@ def _nearest(name: str, models: Sequence[Model], cutoff: float) -> Model | None:
     return known[close[0]] if close else None
 
 
-def _not_served(name: str, nearest: Model | None, models: Sequence[Model]) -> str:
-    listed = ", ".join(model.name for model in models[:MAX_LISTED])
-    more = ", and more in /v1/models" if len(models) > MAX_LISTED else ""
+def _not_served(name: str, nearest: Model | None, served: Sequence[Offer]) -> str:
+    listed = ", ".join(offer.name for offer in served[:MAX_LISTED])
+    more = ", and more in /v1/models" if len(served) > MAX_LISTED else ""
     guess = f" Did you mean {nearest.name}?" if nearest else ""
-    is_source = REPOSITORY.fullmatch(catalog.repository(name))
-    source = shlex.quote(name) if is_source else "REPOSITORY_OR_FOLDER"
-    return (
-        f"the model {name!r} is not served here.{guess} This server has {listed}{more}."
-        f" Ask for 'any' to get the default, or start `quickset serve` with `--offer {source}`"
-    )
+    source = short_name(name) or name
+    if REPOSITORY.fullmatch(catalog.repository(source)):
+        cure = f"`quickset pull {shlex.quote(source)}` adds it"
+    elif ":" in name:
+        cure = "`quickset serve --offer all` adds the models that Ollama has downloaded"
+    else:
+        cure = "'any' means the default"
+    return f"the model {name!r} is not served here.{guess} This server has {listed}{more}. {cure}"

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
-from quickset_engine.api import Host, ServedModel, Updates, find_models, machine
+from quickset_engine.api import Finder, Host, ServedModel, Updates, machine
 
 from ..config import Config
 from ..http.errors import ApiError
+from ..http.threads import off_loop
 from ..metrics import Metrics
 from .job import ClientJob, Unfinished
 
@@ -24,6 +25,8 @@ WATCH_EVERY_S = 0.1
 IDLE_S = 0.1  # without a request, before the disk cache is written
 SPARE_CONNECTIONS = 1 / 8  # of all, which no queue may take from /health
 
+Result = TypeVar("Result")
+Message = Sequence[ClientJob] | Callable[[], None] | None  # a request, an errand, or the end
 FindModels = Callable[[], Sequence[ServedModel[Any]]]
 
 
@@ -37,7 +40,7 @@ class Worker:
         """`find` lists the models to serve, in the place of those that the config names."""
         self.unfinished = Unfinished(lambda job, update: self.metrics.observe(job, update))
         self._config = config
-        self._inbox: SimpleQueue[Sequence[ClientJob] | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Message] = SimpleQueue()
         self._places = min(
             config.engine.max_batch + config.max_queue,
             int(config.max_connections * (1 - SPARE_CONNECTIONS)),
@@ -47,14 +50,17 @@ class Worker:
         self._drained_for: str | None = None
         self._stopped = threading.Event()
         self._is_saving = False
+        self._refreshing = asyncio.Lock()
 
-        named = config.model, config.engine, config.offer, config.models_dirs
-        find, ready = find or (lambda: find_models(*named)), Future[Host]()
+        self._finder = finder = Finder(config.offers, config.engine)
+        self._finds_more = not find
+        find, ready = find or finder.at_start, Future[Host]()
         self._thread = threading.Thread(target=self._run, args=(find, ready), daemon=True)
         self._thread.start()
         if ready.exception():
             self._thread.join()
         self.host = ready.result()
+        finder.has_loaded()
         self.metrics = Metrics(self.host, self.unfinished.count)
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -101,6 +107,40 @@ class Worker:
         self.unfinished.add(jobs)
         self._inbox.put(jobs)
 
+    def call(self, errand: Callable[[], Result]) -> Future[Result]:
+        """Have the engine's thread do something between two steps."""
+        done = Future[Result]()
+
+        def run() -> None:
+            try:
+                done.set_result(errand())
+            except Exception as error:  # the caller gets it
+                done.set_exception(error)
+
+        done.set_running_or_notify_cancel()
+        self._inbox.put(run)
+        return done
+
+    async def ask(self, errand: Callable[[], Result]) -> Result:
+        """Do the same, and wait for the result unless the engine is in trouble."""
+        done = asyncio.wrap_future(self.call(errand))
+        while not done.done():
+            if trouble := self.trouble:
+                raise ApiError(503, trouble)
+            await asyncio.wait([done], timeout=WATCH_EVERY_S)
+        return done.result()
+
+    async def refresh(self) -> None:
+        """Offer the models that have been pulled, or added to a folder, since the last look."""
+        async with self._refreshing:
+            if self._finds_more and await off_loop(self._finder.has_news):
+                await self.ask(self._offer_news)
+
+    def _offer_news(self) -> None:
+        if news := self._finder.news(list(self.host.models.values())):
+            log.info("Now also offered: %s", ", ".join(model.name for model in news))
+            self.host.offer(news)
+
     def drain(self, seconds: float, cause: str | None = None) -> None:
         """Take no more requests, and end with an error those that last longer than this."""
         self._drained_for = cause or self._drained_for or "the server is shutting down"
@@ -145,10 +185,13 @@ class Worker:
             while not (host.has_work and self._inbox.empty()):
                 if (request := self._next_request(host)) is None:
                     return False
+                if callable(request):
+                    request()
+                    break  # so that `admit` acts on what it has changed
                 host.submit(request)
         return True
 
-    def _next_request(self, host: Host) -> Sequence[ClientJob] | None:
+    def _next_request(self, host: Host) -> Message:
         """Meanwhile write the disk cache, a file at a time. `Empty` means `admit` is due."""
         with suppress(Empty):
             return self._inbox.get(timeout=IDLE_S)

@@ -4,8 +4,8 @@ import json
 import shutil
 
 import seeing
+from helpers import find_models
 from quickset_engine import Options
-from quickset_engine.host.finding import find_offered
 
 
 def test_a_model_is_offered_if_a_load_could_be_planned(checkpoint, tmp_path):
@@ -19,5 +19,5 @@ def test_a_model_is_offered_if_a_load_could_be_planned(checkpoint, tmp_path):
         config = shutil.copytree(checkpoint(), tmp_path / name) / "config.json"
         config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     (shutil.copytree(checkpoint(), tmp_path / "garbled") / "config.json").write_text("[]")
-    (model,) = find_offered(Options(), [], [tmp_path])
+    _, model = find_models(checkpoint(), Options(), [], [tmp_path])
     assert (model.name, model.kind, model.sees) == ("seeing", "language", True)

@@ -11,9 +11,10 @@ import pytest
 
 import seeing
 import tiny
+from helpers import find_models
 from quickset_engine import Image, LoadError, Options, Request
 from quickset_engine.backends import machine
-from quickset_engine.host import Host, Job, find_models, language
+from quickset_engine.host import Host, Job, language
 from quickset_engine.loading import plan
 from quickset_engine.loading.plan import plan_load
 

@@ -6,18 +6,22 @@ import signal
 import threading
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 from huggingface_hub import constants, scan_cache_dir, snapshot_download
 from typer.testing import CliRunner
 
 import hubs
+import tiny
 from conversations import OPEN_REPLY, message, turn
+from ggufs import write_gguf
+from helpers import find_models
 from quickset_engine import Engine, LoadError, Options
 from quickset_engine.backends import machine
 from quickset_engine.cache import usage
+from quickset_engine.checkpoints import hub as hub_module
 from quickset_engine.checkpoints import open_checkpoint, transfer
-from quickset_engine.host.finding import find_models, find_offered
 from quickset_engine.loading import catalog
 from quickset_server.cli import app
 from servers import wait_until
@@ -66,7 +70,9 @@ def weights(model):
 
 
 def offered(*names):
-    return [(model.name, model.kind) for model in find_offered(Options(), names, [])]
+    with TemporaryDirectory() as folder:
+        _, *others = find_models(tiny.write_model(folder), Options(), names)
+    return [(model.name, model.kind) for model in others]
 
 
 def downloaded():
@@ -240,7 +246,7 @@ def test_a_drafter_and_a_model_that_is_too_large_may_be_pulled(hub, old, monkeyp
     hub.publish("maker/drafter", old, **config_of(old, architectures=["DFlashDraftModel"]))
     hub.publish("maker/model", old)
     assert "cannot be served alone" in pull("maker/drafter").stdout
-    assert "does not fit" in run("pull", "maker/model", "--drafter", "none").stderr
+    assert "does not fit" in run("pull", "maker/model", "--drafter", "none").stdout
     assert downloaded() == [("maker/drafter", "other"), ("maker/model", "language")]
 
 
@@ -283,3 +289,25 @@ def test_rm_deletes_the_models_conversations(hub, old, home, tmp_path):
     assert len(usage.usage(own)) == 2
     assert run("rm", "model", "-y", "--home", str(own)).exit_code == 0
     assert [one.model for one in usage.usage(own)] == ["maker/model-2"]
+
+
+def test_a_quantisation_is_pulled_listed_and_deleted_alone(hub, tmp_path, monkeypatch):
+    for kind in "Q4_0", "Q8_0":
+        write_gguf(tmp_path / f"files/model-{kind}.gguf", kind=kind)
+    write_gguf(tmp_path / "files/F16/model-F16.gguf", kind="F16", split_max_tensors=12)
+    write_gguf(tmp_path / "files/odd-Q5_0.gguf", changes={"architecture": "rwkv7"})
+    hub.publish("maker/model-GGUF", tmp_path / "files")
+    monkeypatch.setattr(hub_module, "HEADER_BYTES", 10_000)
+    assert "Q4_0, " in str(run("pull", "maker/model-GGUF:Q2_K").exception)
+    assert "rwkv7" in str(run("pull", "maker/model-GGUF:Q5_0").exception)
+    assert run("fit", "maker/model-GGUF:Q4_0", "--drafter", "none").exit_code == 0
+    assert hub.sent == 20_000 and not downloaded()
+    for name in "hf.co/maker/model-GGUF:q4_0", "maker/model-GGUF:F16", "maker/model-GGUF":
+        pull(name)
+    names = [f"maker/model-GGUF:{kind}" for kind in ("F16", "Q4_0", "Q8_0")]
+    assert downloaded() == offered("all") == [(name, "language") for name in names]
+    hub.requests.clear()
+    assert open_checkpoint("maker/model-GGUF").name == names[2] and not hub.requests
+    assert run("rm", "-y", names[0], names[2]).exit_code == 0
+    assert downloaded() == [(names[1], "language")]
+    assert len(list(Path(constants.HF_HUB_CACHE).glob("*/blobs/*"))) == 1

@@ -7,7 +7,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from browsing import box, finished, give_key, hold, press, said, send, texts, unlock
+from browsing import box, finished, give_key, hold, press, requested, said, send, texts, unlock
 from families import EOS
 from servers import wait_until
 
@@ -150,7 +150,7 @@ def test_markdown_keeps_its_marks_and_can_be_copied_raw(page, server):
     server.script.write(answer, EOS)
     send(page, "- **x**")
     reply = finished(page)
-    expect(page.locator(".question li strong")).to_have_text("x")
+    assert texts(page, ".question") == ["- **x**"]
     assert texts(reply, "td") == ["😀", "c"] and texts(reply, "blockquote a") == ["g", "h"]
     assert not page.locator("main img").count()
     assert texts(reply, "ol ul pre") == ["if\n  f\n"]
@@ -232,3 +232,77 @@ def test_a_long_round_is_folded_around_its_failure(page, width):
     press(panel, "Unfold")
     assert panel.locator("g.accepted").count() == 63
     expect(panel.locator("g.own")).to_be_in_viewport()
+
+
+def test_a_question_is_shown_as_typed_and_a_reply_loses_nothing(page, server):
+    typed = "def f():\n    return __name__, 2**10 and 3**4  # \\(x_1\\) $P(A|B)$"
+    server.script.write(r"2**10 and 3**4, \(x_1\), $P(A|B)$, &lt; [a]" "\n\n[a]: http://a.bc", EOS)
+    send(page, typed)
+    reply = finished(page)
+    assert page.locator(".question").inner_text() == typed
+    assert texts(reply, "math") == ["x1", "P(A|B)"]
+    assert texts(reply, ".source") == [r"\(x_1\)", "$P(A|B)$"]
+    base, index = (part.bounding_box() for part in reply.locator("msub > *").all())
+    assert index["y"] + index["height"] > base["y"] + base["height"]  # it is typeset
+    for text in "2**10 and 3**4", "&lt;", "[a]: http://a.bc":
+        expect(reply).to_contain_text(text)
+
+
+@pytest.mark.parametrize("size", [(320, 640), (1280, 720)])
+def test_a_wide_round_is_folded_until_all_of_it_shows(page, size):
+    parents = [-1, *(max(0, (n - 1) // 4) for n in range(1, 64))]
+    rows = [
+        {"id": n, "token": f" w{n}", "parent": p, "score": 0.1, "sources": ["model"]}
+        for n, p in enumerate(parents)
+    ]
+    tokens = [row | {"text": row["token"]} for row in (rows[1], rows[5], {"id": 99, "token": "!"})]
+    traces = [
+        {"rows": [], "tokens": tokens[:1], "path": []},
+        {"rows": rows, "tokens": tokens, "path": [0, 1, 5]},
+    ]
+    chunks = [
+        {"choices": [{"trace": t | {"decode_ms": 1}, "delta": {"content": "w"}}]} for t in traces
+    ]
+    stream = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n"
+    page.route("**/chat/completions", lambda route: route.fulfill(body=stream))
+    page.set_viewport_size(dict(zip(("width", "height"), size, strict=True)))
+    send(page)
+    finished(page).locator(".bars i").first.click()
+    for node in page.locator("#round g").all():
+        expect(node).to_be_in_viewport(ratio=0.99)
+    labels = texts(page, "#round g.rejected text:not(.score)")
+    beside = re.findall(r"and (\d+) rejected", " ".join(texts(page, "#round title")))
+    assert sum(int(label) if label[0] == "+" else 1 for label in labels) + sum(map(int, beside)) == 61
+
+
+def test_the_keyboard_never_loses_its_place(page, server):
+    def key(name, on, then):
+        on.focus()
+        page.keyboard.press(name)
+        expect(then).to_be_focused()
+
+    def named(name):
+        return page.get_by_role("button", name=name, exact=True)
+
+    server.script.write(*"abcdefghi", EOS)
+    send(page)
+    chart, panel = finished(page).locator(".chart"), page.locator("#round")
+    key("Enter", chart, panel)
+    key("Enter", named("Close"), chart)
+    key("Enter", named("Edit"), page.get_by_label("Your question"))
+    key("Escape", page.get_by_label("Your question"), named("Edit"))
+    key("Enter", named("Rename"), page.get_by_label("Name", exact=True))
+    page.keyboard.type("Mine")
+    key("Enter", page.get_by_label("Name", exact=True), named("Rename"))
+    key("Enter", named("Retry"), box(page))
+    finished(page)
+    named("Delete").press("Enter")
+    key("Enter", named("Delete for good"), named("New chat"))
+
+
+def test_on_a_phone_enter_begins_a_new_line(browser, server):
+    with browser.new_context(has_touch=True, is_mobile=True) as phone:
+        (page := phone.new_page()).goto(server.url)
+        assert page.evaluate('matchMedia("(pointer: coarse)").matches')
+        box(unlock(page)).press_sequentially("a\nb")
+        assert said(requested(page, lambda: press(page, "Send"))) == ["a\nb"]

@@ -201,3 +201,152 @@ def test_the_chosen_model_gets_a_pasted_picture(page):
     data = picture["image_url"]["url"].removeprefix("data:image/png;base64,")
     assert base64.b64decode(data).startswith(b"\x89PNG")
     expect(page.locator(".question img")).to_have_js_property("naturalWidth", 3)
+
+
+STORE = """async ({ fields, turns }) => {
+  const store = await import("./page/store.js");
+  await store.writeTurns("old", 0, turns, 0, fields);
+}"""
+
+
+def set_system(page, text):
+    press(page, "Settings")
+    page.get_by_label("System prompt").fill(text)
+    page.keyboard.press("Escape")
+
+
+def test_a_failed_edit_or_retry_keeps_the_answer_and_its_banner_goes_again(page, server):
+    chat(page, "One")
+    broken = 'data: {"choices": [{"delta": {"content": "Ha"}}]}\n\n'
+    page.route("**/chat/completions", lambda route: route.fulfill(body=broken))
+    requested(page, lambda: press(page, "Retry"))
+    expect(page.locator("#notice")).to_contain_text("The earlier reply is kept")
+    press(finished(page).locator(".."), "Edit")
+    page.get_by_label("Your question").fill("Eins")
+    requested(page, lambda: press(page, "Ask again"))
+    expect(box(page)).to_have_value("Eins")
+    assert (texts(page, ".question"), texts(finished(page), "> .prose")) == (["One"], ["ok"])
+    page.unroute("**/chat/completions")
+    chat(page, "Two")
+    expect(page.locator("#notice")).to_be_hidden()
+    page.reload()
+    expect(page.locator(".reply > .prose")).to_have_text(["ok", "ok"])
+
+
+def test_a_copy_keeps_its_settings_and_an_open_edit_outlasts_the_other_tab(page, server):
+    set_system(page, "Be brief")
+    chat(page, "One")
+    other = second_tab(page)
+    press(page, "Edit")
+    page.get_by_label("Your question").fill("Half an edit")
+    server.script.write(*"new", "<|im_end|>")
+    requested(other, lambda: press(other, "Retry"))
+    expect(page.locator(".reply > .prose")).to_have_text("new")
+    expect(page.get_by_label("Your question")).to_have_value("Half an edit")
+    press(page, "Cancel")
+
+    released = hold(server)
+    send(page, "Mine")
+    expect(other.locator(".question")).to_have_count(2)
+    send(other, "Theirs")
+    released.set()
+    expect(page.locator("#notice")).to_contain_text("Both are kept")
+    finished(page)
+    page.reload()
+    expect(page.locator(".question").last).to_have_text("Mine")
+    assert said(chat(page, "More"))[0] == "Be brief"
+
+
+def test_a_deleted_chat_stays_deleted_whatever_another_tab_is_doing(page, server):
+    chat(page, "One")
+    other, released = second_tab(page), hold(server)
+    send(other, "Two")
+    press(page, "Delete")
+    press(page, "Delete for good")
+    expect(other.locator("#welcome")).to_be_visible()
+    released.set()
+    chat(other, "Another")
+    for tab in page, other:
+        tab.reload()
+        expect(tab.locator("#chats a")).to_have_text(["Another"])
+
+
+def test_a_system_prompt_that_fills_the_context_is_named(page):
+    set_system(page, "s" * 500)
+    chat(page, "Hi")
+    expect(page.locator("main .error")).to_contain_text("The system prompt is too long")
+
+
+def test_old_messages_return_for_a_model_with_more_room(page, server):
+    a, b, c = (letter * 150 for letter in "abc")
+    chat(page, a, b, c)
+    requested(page, lambda: press(page, "Go on without the oldest messages"))
+    expect(page.locator(".horizon")).to_have_count(1)
+    finished(page)
+    cards = [{"id": server.model.name, "max_input_tokens": 4000}]
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": cards}))
+    page.reload()
+    expect(page.locator("#model")).to_contain_text("model")
+    expect(page.locator(".turn:not(.unseen)")).to_have_count(3)
+    assert said(send(page, "d"))[0] == a
+
+
+def test_branches_have_titles_of_their_own(page):
+    chat(page, "One", "Two")
+    for _ in range(2):
+        page.get_by_role("link", name="One", exact=True).click()
+        expect(page.locator(".turn")).to_have_count(2)
+        requested(page, lambda: press(page.locator(".reply").first, "Retry"))
+        expect(page.locator(".turn")).to_have_count(1)
+        finished(page)
+    expect(page.locator("#chats a")).to_have_text(["One (branch 2)", "One (branch)", "One"])
+
+
+def test_a_long_chat_of_the_released_page_opens_whole_and_parses_only_what_is_near(page, server):
+    def turn(number):
+        tokens = [{"id": 1, "token": "**", "text": f"**Answer {number}**"}]
+        rounds = [{"tokens": tokens, "rows": [], "path": [], "decode_ms": 0}]
+        reply = {"model": "m", "thinking": "", "answer": tokens[0]["text"], "rounds": rounds}
+        return {
+            "text": f"Q{number}",
+            "images": [],
+            "skips": 0,
+            "reply": reply | {"end": "stop", "error": None},
+        }
+
+    fields = {
+        "title": "Old",
+        "updated": 1,
+        "settings": {"system": "Be brief"},
+        "draft": "",
+        "images": [],
+    }
+    page.evaluate(STORE, {"fields": fields, "turns": [*map(turn, range(300))]})
+    parses = []
+    page.on("request", lambda sent: sent.url.endswith("/markdown") and parses.append(sent))
+    page.goto(f"{server.url}/#old")
+    page.reload()
+    expect(page.locator(".reply strong").last).to_have_text("Answer 299")
+    expect(page.locator(".reply").last).to_be_in_viewport()
+    assert len(texts(page, ".reply > .prose p")) == 300 and len(parses) < 30
+    page.get_by_text("Q0", exact=True).scroll_into_view_if_needed()
+    expect(page.locator(".reply").first.locator("strong")).to_have_text("Answer 0")
+
+
+def test_a_picture_is_waited_for_and_a_model_that_cannot_see_it_is_warned_of(page):
+    cards = [{"id": "makers/model", "input_modalities": ["text", "image"]}, {"id": "makers/blind"}]
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": cards}))
+    answer = 'data: {"choices": [{"delta": {"content": "A cat"}}]}\n\ndata: [DONE]\n'
+    page.route("**/chat/completions", lambda route: route.fulfill(body=answer))
+    page.reload()
+    page.evaluate("""() => {
+      const read = createImageBitmap;
+      const pause = () => new Promise((done) => setTimeout(done, 500));
+      createImageBitmap = (file) => pause().then(() => read(file));
+    }""")
+    box(page).evaluate(PASTE)
+    ((picture, _),) = said(send(page, "What is it?"))
+    assert picture["type"] == "image_url"
+    expect(page.locator("#blind")).to_be_hidden()
+    page.get_by_label("Model").select_option("blind")
+    expect(page.locator("#blind")).to_contain_text("cannot see the pictures in this chat")

@@ -16,7 +16,7 @@ def walk(nodes):
 
 def outline(nodes):
     return "".join(
-        node["text"] if "text" in node else f"{node['tag']}({outline(node['children'])})"
+        f"{node['tag']}({outline(node['children'])})" if "tag" in node else node.get("text", "TeX")
         for node in nodes
     )
 
@@ -28,7 +28,22 @@ def outline(nodes):
         ("a|b\n-|-\n`c\\|d`|", "table(thead(tr(th(a)th(b)))tbody(tr(td(code(c|d))td())))"),
         ("> ~~~\n> a\n>   b", "blockquote(pre(a\n  b))"),
         ("def f():\r\n    return 1", "p(def f():\n    return 1)"),
-        ("<script>a</script> &lt; \\*", "p(<script>a</script> < *)"),
+        ("<script>a</script> &lt; \\*", "p(<script>a</script> &lt; *)"),
+        (
+            "2**10 and 3**4, a*b*c, __init__ and **bold**",
+            "p(2**10 and 3**4, a*b*c, __init__ and strong(bold))",
+        ),
+        (r"C:\.config\\x and \d+\.", r"p(C:\.config\\x and \d+\.)"),
+        (r"\(a_1\) $P(A|B)$ $$x$$ \[y\]", "p(TeX TeX TeX TeX)"),
+        ("$5 or $6, $A/$B, `$x$`", "p($5 or $6, $A/$B, code($x$))"),
+        ("So\n$$\na\n- b\n=\nc\n$$\nEnd", "p(So)p(TeX)p(End)"),
+        (r"$\unknown{x}$ $a^$ $5% * 2$", r"p($\unknown{x}$ $a^$ $5% * 2$)"),
+        (
+            "[a]\n\n[a]: http://a.bc\n[b]: http://b.cd",
+            "p(a(a))p([a]: http://a.bc)p([b]: http://b.cd)",
+        ),
+        ("```md\na\n```py\nb\n```\nc\n```\nEnd", "pre(a\n```py\nb\n```\nc\n)p(End)"),
+        ("a|b\n-|-\nc|$P(A|B)$", "pre(a|b\n-|-\nc|$P(A|B)$)"),
         (
             "see main.py or https://example.com/a_b_.",
             "p(see main.py or a(https://example.com/a_b_).)",
@@ -72,6 +87,8 @@ def test_any_text_parses_and_its_places_rise():
         "```",
         "1. ",
         "-|-",
+        "$",
+        "$$",
         "&amp;",
         "http://a.bc",
         "]: ",

@@ -13,10 +13,10 @@ from pathlib import Path
 import pytest
 
 import tiny
+from helpers import find_models
 from quickset_engine import LoadError, Options
 from quickset_engine.checkpoints import hub
 from quickset_engine.encoders import EncoderCheckpoint
-from quickset_engine.host.finding import find_offered
 from quickset_engine.loading.plan import plan_load
 from quickset_server.config import Config
 from quickset_server.http.errors import ApiError
@@ -271,10 +271,10 @@ def test_an_idle_model_is_unloaded_and_comes_back(serve):
 
 def test_what_cannot_be_offered_is_refused_at_the_start(tmp_path):
     with pytest.raises(LoadError, match="--models-dir"):
-        find_offered(Options(), [], [tmp_path / "none"])
+        find_models("unused", Options(), [], [tmp_path / "none"])
     drafter = FIXTURES / "drafters" / "dflash"
     with pytest.raises(LoadError, match="neither a language model nor"):
-        find_offered(Options(), [str(drafter)], [])
+        find_models("unused", Options(), [str(drafter)], [])
 
 
 def encode(server, work):

@@ -9,6 +9,7 @@ from typing import Any
 
 import gguf
 import numpy as np
+from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 
 from ...backends.ops.blocks import BLOCKS, FLOATS
@@ -16,7 +17,6 @@ from ...errors import LoadError
 from . import names
 
 Metadata = dict[str, Any]
-Kind = gguf.GGMLQuantizationType
 
 ARRAY, STRING = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.STRING
 LENGTH = struct.Struct("<Q")

@@ -21,7 +21,7 @@ class Budget:
     def __init__(self, counts: Sequence[int], costs: Costs) -> None:
         self.counts = counts
         self.costs = costs
-        self.calibrations = {"greedy": Calibration(), "sampled": Calibration()}
+        self.calibrations: defaultdict[str, Calibration] = defaultdict(Calibration)
         self.ledgers: defaultdict[str, Ledger] = defaultdict(Ledger)
         self._rounds = 0
         self._probing = False

@@ -35,6 +35,8 @@ def set_up(run: Run) -> Setup:
         "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST": "1",
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(server.context),
+        # It keeps this much of the context free. With its own limit it compacts without end.
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(run.max_output),
         "API_TIMEOUT_MS": str(PATIENCE_MS),
         "ENABLE_TOOL_SEARCH": "false",
         **dict.fromkeys(models, server.model),
@@ -46,6 +48,8 @@ def set_up(run: Run) -> Setup:
     withheld = *OFF, "ANTHROPIC_API_KEY"
     settings["env"] = settings.get("env", {}) | dict.fromkeys(withheld, "") | variables
     settings["skipWebFetchPreflight"] = True  # it tells Anthropic each site that the model visits
+    # That mode has a hosted classifier judge each action. Without it, Claude Code asks the user.
+    settings["permissions"] = settings.get("permissions", {}) | {"disableAutoMode": "disable"}
     return Setup(
         ["--settings", str(run.write("settings.json", settings)), *arguments],
         run.environment(variables, SWITCH, *withheld),

@@ -19,7 +19,12 @@ def set_up(run: Run) -> Setup:
     server, model = run.server, f"quickset/{run.server.model}"
     limit = {"context": server.context, "output": run.max_output}
     # A model may name an SDK of its own, which need not heed our address.
-    own_model = {"limit": limit, "provider": {"npm": SDK}}
+    own_model: Settings = {"limit": limit, "provider": {"npm": SDK}}
+    if server.sees:
+        own_model |= {
+            "attachment": True,
+            "modalities": {"input": ["text", "image"], "output": ["text"]},
+        }
     provider = {
         "npm": SDK,
         "name": "Quickset",

@@ -30,7 +30,7 @@ from ...runtime.services import Services
 from ..documents import Documents
 from .chat_schema import ChatRequest
 from .chat_tools import custom_input
-from .envelope import Envelope, choice, token_text
+from .envelope import Envelope, choice, logprob_entry
 from .trace import trace_field
 
 
@@ -118,14 +118,8 @@ class Choices:
         ]
 
     def _logprobs(self, entries: Sequence[Logprob]) -> Json:
-        def describe(token: int, logprob: float) -> Json:
-            data = self._vocabulary.bytes_of(token)
-            return {"token": token_text(data), "logprob": logprob, "bytes": list(data)}
-
-        def listed(e: Logprob) -> Json:
-            return describe(e.token, e.logprob) | {"top_logprobs": [describe(*t) for t in e.top]}
-
-        return {"content": lambda: [partial(listed, e) for e in entries], "refusal": None}
+        listed = partial(partial, logprob_entry, self._vocabulary)
+        return {"content": lambda: [*map(listed, entries)], "refusal": None}
 
 
 def _message(answer: Answer, custom: set[str]) -> Json:

@@ -16,7 +16,8 @@ from ...config import Config
 from ...http.bodies import read_body
 from ...http.streaming import whole_reply
 from ...http.threads import off_loop
-from ...runtime.services import Services
+from ...runtime.job import Batch
+from ...runtime.services import EncoderService, Services
 from ..encoding import Count, EncoderRequest
 
 MAX_INPUTS = 2048  # as OpenAI has it
@@ -72,11 +73,8 @@ class Embeddings:
     async def create(self, http: Request) -> Response:
         body = await read_body(http, EmbeddingRequest)
         service = await self._services.encoder(body.model, "embedding")
-        texts = await off_loop(self._texts, body, service.checkpoint)
-        tokens = sum(map(len, texts))
-        task = service.start(
-            lambda encoder: encoder.embed(texts, body.dimensions or 0, body.normalize), tokens
-        )
+        task = await embed(service, body, self._truncates)
+        tokens = task.prompt_tokens
 
         async def reply() -> Json:
             write = partial(_written, body.encoding_format)
@@ -89,11 +87,18 @@ class Embeddings:
 
         return await whole_reply(task, reply(), http)
 
-    def _texts(self, body: EmbeddingRequest, checkpoint: EncoderCheckpoint) -> list[Text]:
-        if (body.dimensions or 0) > checkpoint.dimensions:
-            raise RequestError(f"dimensions must be at most {checkpoint.dimensions}", "dimensions")
-        cut = body.cut(checkpoint, self._truncates)
-        return checkpoint.texts(_inputs(body, checkpoint), body.prompt(checkpoint), cut)
+
+async def embed(service: EncoderService, body: EmbeddingRequest, truncates: bool) -> Batch:
+    texts = await off_loop(_texts, body, service.checkpoint, truncates)
+    dimensions, tokens = body.dimensions or 0, sum(map(len, texts))
+    return service.start(lambda encoder: encoder.embed(texts, dimensions, body.normalize), tokens)
+
+
+def _texts(body: EmbeddingRequest, checkpoint: EncoderCheckpoint, truncates: bool) -> list[Text]:
+    if (body.dimensions or 0) > checkpoint.dimensions:
+        raise RequestError(f"dimensions must be at most {checkpoint.dimensions}", "dimensions")
+    cut = body.cut(checkpoint, truncates)
+    return checkpoint.texts(_inputs(body, checkpoint), body.prompt(checkpoint), cut)
 
 
 def _inputs(body: EmbeddingRequest, checkpoint: EncoderCheckpoint) -> list[str | list[int]]:

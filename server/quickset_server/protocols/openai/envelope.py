@@ -4,6 +4,8 @@ import time
 from collections.abc import AsyncIterator, Awaitable
 from dataclasses import asdict
 
+from quickset_engine.api import Logprob, Vocabulary
+
 from ...chat.conversation import Json
 from ...http.errors import ApiError
 from ...http.streaming import event
@@ -61,6 +63,15 @@ def choice(
     index: int, logprobs: Json | None = None, finish: str | None = None, **body: object
 ) -> Json:
     return {"index": index, **body, "logprobs": logprobs, "finish_reason": finish}
+
+
+def logprob_entry(vocabulary: Vocabulary, entry: Logprob) -> Json:
+    def describe(token: int, logprob: float) -> Json:
+        data = vocabulary.bytes_of(token)
+        return {"token": token_text(data), "logprob": logprob, "bytes": list(data)}
+
+    best = [describe(*alternative) for alternative in entry.top]
+    return describe(entry.token, entry.logprob) | {"top_logprobs": best}
 
 
 def token_text(data: bytes) -> str:
