@@ -20,6 +20,7 @@ from .rope import LongRoPE, switch_length
 from .tree_model import TreeModel
 
 CHUNK = 256  # rows of history in one pass
+SIDE, SIDES = "side", (False, True, None)
 
 
 class LongRopeCache(TreeCache):
@@ -34,10 +35,18 @@ class LongRopeCache(TreeCache):
         self.switch = switch
         self.is_long: bool | None = None  # of all slots; None if they differ
 
+    def snapshot(self) -> Tensors:
+        """Windows note their own side, since the stored ledger may be another text's."""
+        windows = super().snapshot()
+        return windows and {**windows, SIDE: mx.array([SIDES.index(self.is_long)])}
+
     def restore(self, length: int, tensors: Tensors) -> None:
-        super().restore(length, tensors)
-        kinds = self.ledger.buffers[0][0, 0, :length, 1] if length else mx.array([0])
-        self.is_long = bool(kinds[0]) if kinds.min() == kinds.max() else None
+        super().restore(length, {name: own for name, own in tensors.items() if name != SIDE})
+        sides = {SIDES[cast(int, tensors[SIDE].item())]} if SIDE in tensors else set()
+        if any(not layer.needs_snapshots for layer in self.layers[:-1]) and length:
+            kinds = self.ledger.buffers[0][0, 0, :length, 1]
+            sides |= {bool(kinds.min()), bool(kinds.max())}
+        self.is_long = sides.pop() if len(sides) == 1 else None
 
 
 class LongRopeModel(TreeModel):

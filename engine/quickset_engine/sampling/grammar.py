@@ -23,7 +23,7 @@ LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the repl
 # length, and time and memory by the square of the optional parts in one pattern.
 MAX_CHARACTERS = 500_000
 MAX_OPTIONAL = 5000
-DESCRIPTION = re.compile(r'"description": ?"(?:[^"\\]++|\\.)*+"')
+DESCRIPTION = re.compile(r'"(?:description|title)": ?"(?:[^"\\]++|\\.)*+"')
 OPTIONAL = re.compile(r"(?<!\()\?|\*|\{0?,|\|\)|\(\|")
 SCOUTING_S = 0.1  # of processor time in one round, after which no more guesses are looked at
 

@@ -46,11 +46,12 @@ class Memory:
         self._chunk_keeps_scores = not (traits.fused_attention or is_fused)
         self._chunk = traits.prefill_rows
         # Where chunks change the rounding, their size must not depend on other requests.
-        self._is_always_hurried = traits.can_pin_bits and options.drafter != "none"
+        is_always_hurried = traits.can_pin_bits and options.drafter != "none"
         while (
             self._chunk > LEAST_CHUNK and 2 * self._activations(self._chunk) > self.limit - weights
         ):
             self._chunk //= 2
+        self._longest = self._chunk // 4 if is_always_hurried else self._chunk
 
         # The tokens that one sequence can grow to. Without room for two, nothing can be served.
         room = self.limit - self.buffer_cache
@@ -74,11 +75,11 @@ class Memory:
         """For a pass, or for the copy of one layer's slots between two passes."""
         shape, chunk = self._shape, self._chunk
         score = 2 * shape.itemsize  # and its weight
-        prefill = self._activations(chunk)
+        prefill = self._activations(self._longest)
         verify = self._activations(chunk // 4 + self._verify_rows)  # with a short chunk beside it
         verify += LOGIT_BYTES * self._verify_rows * shape.vocab
         if self._chunk_keeps_scores:
-            prefill += score * min(MAX_SCORES, shape.heads * min(chunk, tokens) * tokens)
+            prefill += score * min(MAX_SCORES, shape.heads * min(self._longest, tokens) * tokens)
             verify += score * min(MAX_SCORES, shape.heads * min(chunk // 4, tokens) * tokens)
         unpacked = 0
         if not self._traits.fused_attention:
@@ -91,11 +92,11 @@ class Memory:
     def needed(self, tokens: int) -> int:
         """For one sequence's caches, in the target and the drafters."""
         tokens += -tokens % 16  # so that most rounds find the answer remembered
-        return self._footprint(tokens, min(max(tokens, MAX_ROWS), self._chunk))
+        return self._footprint(tokens, min(max(tokens, MAX_ROWS), self._longest))
 
     def prefill_rows(self, past: int, uncomputed: int, hurried: bool) -> int:
         """The size of the next chunk. If others are waiting for their turn, it is short."""
-        most = self._chunk // 4 if hurried or self._is_always_hurried else self._chunk
+        most = self._chunk // 4 if hurried else self._longest
         most = min(most, max(MAX_ROWS + 1, self._traits.most_pairs // (past + most)))
         if self._chunk_keeps_scores:
             most = min(most, max(16, MAX_SCORES // (self._shape.heads * (past + most))))

@@ -189,15 +189,15 @@ def test_files_that_windows_saved_read_the_same(copy, checkpoint, encoding):
         path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
     saved, clean = open_checkpoint(str(folder)), open_checkpoint(checkpoint("qwen2"))
     assert saved.tokenizer.apply_chat_template(chat) == clean.tokenizer.apply_chat_template(chat)
-    assert mx.array_equal(logits(folder), logits(clean.folder))
+    assert mx.array_equal(logits(folder), logits(clean.path))
 
 
 @pytest.mark.parametrize(
     ("file", "name", "advice"),
     [
-        ("a/m.gguf", "a/m.gguf", "GGUF.*safetensors copy"),
-        ("a/m.gguf", "a", "GGUF.*safetensors copy"),
-        ("a/adapter_config.json", "a", "LoRA.*Merge"),
+        ("a/m.gguf", "a/m.gguf", "is no GGUF file"),
+        ("a/m.gguf", "a", "is no GGUF file"),
+        ("a/adapter_config.json", "a", "LoRA.*--adapter"),
         ("a/config.json", "a", "No safetensors"),
         ("a/config.json", "a/config.json", "Give the folder"),
         ("a/b/config.json", "a", "Did you mean a/b"),

@@ -1,4 +1,3 @@
-import json
 import logging
 import re
 import shutil
@@ -92,10 +91,9 @@ def test_auto_takes_the_best_that_loads(make_engine, checkpoint, tmp_path, monke
     ("stated", "expected"),
     [({"eos_token_id": 2}, {"top_k": 20, "top_p": 0.95}), ({"top_k": 5}, {"top_k": 5})],
 )
-def test_a_preset_yields_to_the_checkpoints_own_sampling(tmp_path, stated, expected):
-    (tmp_path / "generation_config.json").write_text(json.dumps(stated))
+def test_a_preset_yields_to_the_checkpoints_own_sampling(stated, expected):
     preset = catalog.preset_for("qwen3.5-4b")
-    assert recommended(tmp_path, preset) == Sampling(
+    assert recommended(stated, preset) == Sampling(
         temperature=1.0, presence_penalty=1.5, **expected
     )
 

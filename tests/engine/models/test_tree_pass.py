@@ -144,7 +144,7 @@ def test_logits_are_bit_identical_on_a_real_model(best_backend):
 def test_a_real_model_agrees_with_stock_mlx_lm(best_backend):
     real = open_checkpoint(SMALL)
     tokens = real.tokenizer.encode("The capital of France is Paris, and that of Italy is")
-    model, stock = load_model(real, best_backend), Stock(real.folder).model
+    model, stock = load_model(real, best_backend), Stock(real.path).model
     stock.set_dtype(mx.float32)
     ours, exact = verify(model, model.new_cache(), Tree.chain(tokens)), stock(mx.array([tokens]))[0]
     assert real.tokenizer.decode([ours[-1].argmax()]) == " Rome"

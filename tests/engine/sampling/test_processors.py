@@ -11,6 +11,7 @@ from llguidance import LLParserLimits
 import tiny
 from helpers import Script, floats, random_tree, run, spell
 from quickset_engine import Request, RequestError, Sampling
+from quickset_engine.checkpoints import open_checkpoint
 from quickset_engine.models import Segment
 from quickset_engine.sampling import grammar
 from quickset_engine.sampling.prediction import Prediction
@@ -172,4 +173,6 @@ def test_a_prediction_is_drafted(checkpoint, make_engine):
 def test_the_models_own_sampling(tmp_path, caplog, config, expected, warns):
     caplog.set_level(logging.WARNING)
     (tmp_path / "generation_config.json").write_text(config)
-    assert (recommended(tmp_path), bool(caplog.records)) == (Sampling(**expected), warns)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    stated = open_checkpoint(str(tmp_path), config_only=True).generation_config
+    assert (recommended(stated), bool(caplog.records)) == (Sampling(**expected), warns)

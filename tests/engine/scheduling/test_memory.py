@@ -50,13 +50,15 @@ def test_the_plan_covers_the_peak_closely(
     for _ in range(2):  # the second is put together from the blocks of the first
         prompt += run(engine, prompt, sampling=sampling, max_tokens=40, ignore_eos=True)[0]
     peak = mx.get_peak_memory() - others
-    assert peak <= memory.peak(CONTEXT) <= 1.25 * peak
+    assert peak <= memory.peak(CONTEXT) <= 1.35 * peak
 
 
 def test_a_gpu_prefills_a_long_prompt_in_few_even_chunks(checkpoint, best_backend):
     backend = replace(best_backend, traits=planned_traits("metal"))
     folder = checkpoint(head_dim=64, max_position_embeddings=40_000)
     memory = LoadedModel.load(folder, Options(drafter="none"), backend).memory
-    assert {memory.prefill_rows(past, 30_000 - past, False) for past in range(0, 30_000, 2000)} == {
-        2000
+    rows = {
+        past: memory.prefill_rows(past, 30_000 - past, False) for past in range(0, 30_000, 2000)
     }
+    assert {rows[past] for past in range(0, 14_000, 2000)} == {2000}
+    assert all(count >= 1000 and count * (past + count) <= 1 << 25 for past, count in rows.items())

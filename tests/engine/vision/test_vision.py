@@ -52,7 +52,7 @@ def ask(engine, *parts, sampling=GREEDY, **fields):
 
 def oracle(model, images):
     """mlx-vlm's logits after any tokens, each time from a single pass over all of them."""
-    stock, family = load_model(Path(model.checkpoint.folder)), model.tower.family
+    stock, family = load_model(model.checkpoint.path), model.tower.family
     kind, tiles = stock.config.model_type, [t for i in images for t in family.prepare(i.decode())]
     if kind.startswith("qwen"):
         inputs = {key: mx.concatenate([mx.array(t[key]) for t in tiles]) for key in tiles[0]}

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 import tiny
 from quickset_engine import Options
-from quickset_server.cli import app
+from quickset_server.cli import app, choosing
 from quickset_server.cli.agents import claude, outranking
 from quickset_server.config import Config
 from servers import QUICKSET, server_thread, wait_until
@@ -100,10 +100,31 @@ def test_each_agent_gets_the_address_the_model_and_its_context(server, agents, r
     assert server.http.get("/health").status_code == 200
 
 
+def test_an_agent_gets_no_model_unasked_that_is_too_small_for_it(server, agents, run):
+    assert "32768 tokens of context" in str(run("launch", "claude", *server.flags).exception)
+    assert not (agents / "claude.json").exists()
+    cards = [{"id": tokens, "max_input_tokens": tokens} for tokens in (None, 512, 40_000, 90_000)]
+    assert choosing.among(cards, 32768)["id"] == 40_000
+
+
+def test_launch_would_start_the_largest_model_that_knows_tools(tmp_path, monkeypatch):
+    for name, layers, context, tools in [
+        ("small", 1, 40_000, True),
+        ("best", 2, 40_000, True),
+        ("short", 3, 512, True),
+        ("plain", 3, 40_000, False),
+    ]:
+        tiny.write_model(tmp_path / name, num_hidden_layers=layers, max_position_embeddings=context)
+        (tmp_path / name / "chat_template.jinja").write_text("{{ tools }}" if tools else "Hello")
+    monkeypatch.setattr(choosing.library, "entries", list)
+    monkeypatch.setattr(choosing.library, "stores", lambda: [tmp_path])
+    assert choosing.to_start(32768) == str(tmp_path / "best")
+
+
 @pytest.fixture
 def launch(server, agents, run):
     def report(name, *arguments):
-        result = run("launch", name, *server.flags, "--", *arguments)
+        result = run("launch", name, *server.flags, "-m", "other", "--", *arguments)
         assert result.exit_code == 7, result.exception
         return json.loads((agents / f"{name}.json").read_text())
 
@@ -182,7 +203,7 @@ CLOUD = b'model_provider = "cloud"'
 def test_a_setting_that_outranks_ours_is_named(server, agents, run, name, path, content, named):
     (file := agents / path).parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(content)
-    result = run("launch", name, *server.flags)
+    result = run("launch", name, *server.flags, "-m", "other")
     assert (agents / f"{name}.json").exists() == (named is None)
     if named:
         assert named in str(result.exception)
@@ -191,7 +212,9 @@ def test_a_setting_that_outranks_ours_is_named(server, agents, run, name, path, 
 
 def test_opencodes_managed_provider_is_named(server, agents, run, monkeypatch):
     monkeypatch.setenv("RESOLVED", 'A plugin is here\n{"enabled_providers": ["cloud"]}\nBye')
-    assert "enabled_providers" in str(run("launch", "opencode", *server.flags).exception)
+    assert "enabled_providers" in str(
+        run("launch", "opencode", *server.flags, "-m", "other").exception
+    )
     assert not (agents / "opencode.json").exists()
 
 

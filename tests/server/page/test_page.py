@@ -272,7 +272,9 @@ def test_a_wide_round_is_folded_until_all_of_it_shows(page, size):
         expect(node).to_be_in_viewport(ratio=0.99)
     labels = texts(page, "#round g.rejected text:not(.score)")
     beside = re.findall(r"and (\d+) rejected", " ".join(texts(page, "#round title")))
-    assert sum(int(label) if label[0] == "+" else 1 for label in labels) + sum(map(int, beside)) == 61
+    assert (
+        sum(int(label) if label[0] == "+" else 1 for label in labels) + sum(map(int, beside)) == 61
+    )
 
 
 def test_the_keyboard_never_loses_its_place(page, server):
@@ -304,5 +306,7 @@ def test_on_a_phone_enter_begins_a_new_line(browser, server):
     with browser.new_context(has_touch=True, is_mobile=True) as phone:
         (page := phone.new_page()).goto(server.url)
         assert page.evaluate('matchMedia("(pointer: coarse)").matches')
-        box(unlock(page)).press_sequentially("a\nb")
-        assert said(requested(page, lambda: press(page, "Send"))) == ["a\nb"]
+        box(unlock(page)).tap()
+        page.keyboard.type("a\nb")
+        expect(box(page)).to_have_value("a\nb")
+        assert said(requested(page, page.get_by_role("button", name="Send").tap)) == ["a\nb"]

@@ -216,7 +216,7 @@ def test_a_prompt_that_just_fits_gets_its_token(server):
 def test_unknown_routes_get_an_error_body(server):
     reply = server.http.post("/v1/chat/completion")
     assert reply.status_code == 404
-    assert reply.json()["error"]["message"].endswith("the nearest is /v1/chat/completions")
+    assert reply.json()["error"]["message"].endswith("did you mean /v1/chat/completions?")
     assert server.http.get("/v1/chat/completions").status_code == 405
 
 
@@ -280,7 +280,9 @@ def test_each_request_logs_one_line_without_its_text(server, caplog):
     reply = server.post(**{"temprature\nERROR": 1}).json()
     server.post(temperature="\nERROR")
     served, refused = (r.getMessage() for r in caplog.records if r.name.startswith("quickset"))
-    assert served.startswith(f"{reply['id']} finish=stop prompt=24 completion=16")
+    cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+    assert served.startswith(f"{reply['id']} finish=stop prompt=24 cached={cached} completion=16")
+    assert f"tokens/round={reply['timings']['tokens_per_round']:.2f}" in served
     assert "temprature" in served
     assert "400" in refused
     assert not any(text in served + refused for text in ("\n", "Hello", "fox"))

@@ -146,9 +146,9 @@ def test_a_name_means_its_model(serve, shelf):
             assert reply.status_code == 404
         problem = reply.json()["error"]["message"]
         assert "maker/bee, maker/cat" in problem
-        assert "--offer smollm2-360m" in problem
+        assert "quickset pull smollm2-360m" in problem
         assert "Did you mean bert?" in server.post(model="berrt").text
-        assert "--offer REPOSITORY" in server.post(model="a/b; rm x").text
+        assert "quickset pull" not in server.post(model="a/b; rm x").text
         body = {"model": "text-embedding-3-small", "input": "a"}
         assert server.http.post("/v1/embeddings", json=body).json()["model"] == "bert"
 
