@@ -65,18 +65,22 @@ def judge_written(recording, folder, backend, home, **adapters):
 
 
 def table(verdicts):
-    lines = ["| `model_type` | Decoding | Settings that match | Largest error | Refused |"]
-    lines.append("|---|---|---|---|---|")
+    """Families that decode alike and refuse the same settings share a row."""
+    groups = defaultdict(dict)
     for family, own in verdicts.items():
         served = [verdict for verdict in own.values() if not verdict.refusal]
         refused = [setting for setting, verdict in own.items() if verdict.refusal]
         refused = ", ".join(setting for setting in refused if setting != "another activation")
         decoding = "trees" if any(verdict.trees for verdict in served) else "plain"
-        worst = max((verdict.error for verdict in served), default=0)
-        cells = (
-            (decoding, len(served), f"{worst:.0e}", refused) if served else ("none", 0, "", "all")
-        )
-        lines.append(f"| `{family}` | {' | '.join(map(str, cells))} |")
+        groups[(decoding, refused) if served else ("none", "all")][f"`{family}`"] = served
+    lines = ["| `model_type` | Decoding | Settings that match | Largest error | Refused |"]
+    lines.append("|---|---|---|---|---|")
+    for decoding in "trees", "plain", "none":
+        for key in sorted(key for key in groups if key[0] == decoding):
+            errors = [verdict.error for served in groups[key].values() for verdict in served]
+            worst = f"{max(errors):.0e}" if errors else ""
+            cells = ", ".join(groups[key]), decoding, str(len(errors)), worst, key[1]
+            lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines) + "\n\n"
 
 
