@@ -3,6 +3,7 @@
 A file has the size of its header in 8 bytes, the header's checksum in 8, the header as JSON, and
 then the matrices in the order in which loading asks for them. They are read and not mapped: the
 kernels need huge pages, which a mapped file does not get, and a checksum reads every byte anyway.
+Only a model that has passed its audit gets a file, so the next start does not audit it again.
 """
 
 import json
@@ -24,6 +25,7 @@ from ..cache.setup import files_stamp, setup_key
 from ..checkpoints import Checkpoint, GgufCheckpoint
 from ..errors import one_line
 from ..models import Model, load_model
+from ..models.tree_model import TreeModel
 from ..options import Options
 
 log = logging.getLogger(__name__)
@@ -50,9 +52,10 @@ def load_packed(checkpoint: Checkpoint, backend: Backend, options: Options) -> M
         matrices.append(made := backend.matrix(*lazy))  # type: ignore[arg-type]
         return made
 
-    model = load_model(checkpoint, replace(backend, matrix=matrix))
+    model = load_model(checkpoint, replace(backend, matrix=matrix), has_passed=is_kept)
+    has_passed = isinstance(model, TreeModel) and model.replayer and model.replayer.is_on
     size = sum(one.memory.nbytes for one in matrices)
-    if not (is_kept or model.no_trees) and size <= MOST_SHARE * options.disk_cache:
+    if has_passed and not is_kept and size <= MOST_SHARE * options.disk_cache:
         try:
             folders.prepare(path.parent, checkpoint.name)
             _write(path, matrices)

@@ -26,14 +26,21 @@ def load_model(
     checkpoint: Checkpoint,
     backend: Backend,
     build: Callable[[Checkpoint], seam.Module] = lazy_module,
+    has_passed: bool = False,
 ) -> Model:
-    """Load it to take trees if it can, else to decode plainly on our ops, else on MLX's."""
+    """Load it to take trees if it can, else to decode plainly on our ops, else on MLX's.
+
+    `has_passed` spares the audit of weights that have passed it with this very engine.
+    """
     with checkpoint.reading("weights"), progress.loading(checkpoint.name, checkpoint.weight_bytes):
         if isinstance(checkpoint, GgufCheckpoint):
             module = gguf_module(checkpoint)
         else:
             module = build(checkpoint)
         seam.install_ops(module, backend, attend)
+        if has_passed:
+            _try_out(model := tree_model(module, backend), audit.TREE)
+            return model
         try:
             return checked(tree_model(module, backend), checkpoint)
         except MISFITS as error:

@@ -10,7 +10,7 @@ from quickset_engine import Options
 from quickset_engine.cache import usage
 from quickset_engine.checkpoints import open_checkpoint
 from quickset_engine.loading import packed_weights
-from quickset_engine.models import Segment
+from quickset_engine.models import Segment, audit
 from quickset_engine.tree import Tree
 
 pytestmark = pytest.mark.cpu_kernels
@@ -42,6 +42,17 @@ def test_a_second_start_packs_nothing_and_has_the_same_bits(start, bits):
     assert packed
     assert start(bits) == (logits, 0)
     assert start(8)[1] == packed
+
+
+def test_only_a_model_that_passed_its_audit_is_spared_the_next(start, monkeypatch):
+    errors = []
+    monkeypatch.setattr(audit, "tree_error", lambda *_: errors.pop())
+    errors += [0.0, 1.0]  # it passes only without its recordings
+    start()
+    errors += [0.0]
+    assert start()[1]
+    assert not errors
+    assert start()[1] == 0
 
 
 @pytest.mark.parametrize("damage", ["size", "header", "weight", "cut", "empty"])
