@@ -1,7 +1,7 @@
 // The message box: a chat's draft with its pictures, and the button that sends or stops.
 
 import { ask, isUnsent, skipsFor } from "./ask.js";
-import { $, button, hasMouse, html, notify, singleClick } from "./dom.js";
+import { $, button, html, isTouch, notify, singleClick } from "./dom.js";
 import { areSettingsValid, modelFor } from "./settings.js";
 
 const TYPES = ["image/png", "image/jpeg", "image/webp", "image/gif"];
@@ -28,7 +28,7 @@ export function showDraft(shown) {
 function thumbnail(src, index) {
   const remove = () => {
     chat.change({ images: chat.fields.images.toSpliced(index, 1) });
-    if (hasMouse()) input.focus();
+    if (!isTouch()) input.focus();
   };
   return button(html("img", { src, alt: "" }), remove, { "aria-label": "Remove the picture" });
 }
@@ -36,7 +36,7 @@ function thumbnail(src, index) {
 /** Enter sends, and Shift-Enter begins a new line. On a phone Enter does, and the button sends. */
 export const onEnter = (send) => (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  if (event.keyCode === 229 || !(hasMouse() || event.ctrlKey || event.metaKey)) return; // 229: Safari's IME
+  if (event.keyCode === 229 || (isTouch() && !event.ctrlKey && !event.metaKey)) return; // 229: Safari's IME
   event.preventDefault();
   send();
 };
@@ -91,14 +91,14 @@ action.onmousedown = (event) => event.preventDefault(); // the focus stays in th
 action.onclick = singleClick(() => {
   if (chat.running) chat.running.abort();
   else send();
-  if (hasMouse()) input.focus(); // elsewhere that raises a keyboard
+  if (!isTouch()) input.focus(); // there that would raise a keyboard
 });
 
 $("#attach").onclick = () => files.click();
 files.onchange = () => {
   attach(files.files);
   files.value = "";
-  if (hasMouse()) input.focus(); // or Enter would open the chooser again
+  if (!isTouch()) input.focus(); // or Enter would open the chooser again
 };
 input.onpaste = (event) => {
   // Cells or paragraphs from an office program come with a picture of themselves.

@@ -11,8 +11,8 @@ export const svg = (tag, attributes, ...children) =>
 export const mathml = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/1998/Math/MathML", tag), attributes, children);
 
-/** Whether there is a mouse, and so a keyboard with a Shift key and none that rises on the screen. */
-export const hasMouse = () => matchMedia("(pointer: fine)").matches;
+/** Whether this is a touch screen, whose keyboard rises on the screen and has no Shift-Enter. */
+export const isTouch = () => matchMedia("(pointer: coarse)").matches;
 
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
@@ -66,7 +66,7 @@ export function notify(text) {
 
 $("#notice button").onclick = () => {
   notify("");
-  if (hasMouse()) $("#message").focus();
+  if (!isTouch()) $("#message").focus();
 };
 
 export const count = (number, noun, plural = `${noun}s`) =>

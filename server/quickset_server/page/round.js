@@ -1,6 +1,6 @@
 // The panel that shows one round: what came of it in words, and its tree.
 
-import { $, count, hasMouse } from "./dom.js";
+import { $, count, isTouch } from "./dom.js";
 import { stayAt } from "./scroll.js";
 import { drawTree, rowThatGuessed } from "./tree.js";
 
@@ -60,7 +60,7 @@ function unmark() {
 
 export function dismiss() {
   unmark();
-  if (panel.contains(document.activeElement)) (opener ?? (hasMouse() ? $("#message") : null))?.focus();
+  if (panel.contains(document.activeElement)) (opener ?? (isTouch() ? null : $("#message")))?.focus();
   panel.hidden = true;
   shown = opener = null;
 }

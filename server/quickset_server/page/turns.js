@@ -3,7 +3,7 @@
 import { TOO_LONG, ask, explain, isUnsent, skipsFor } from "./ask.js";
 import { Chat, newId, unusedTitle } from "./chats.js";
 import { onEnter } from "./composer.js";
-import { $, button, copyButton, hasMouse, html, notify } from "./dom.js";
+import { $, button, copyButton, html, isTouch, notify } from "./dom.js";
 import { Reply } from "./reply.js";
 import { dismiss } from "./round.js";
 import { follow, keepingPlace, stayAt } from "./scroll.js";
@@ -133,7 +133,7 @@ class View {
       this.#branch(turns.slice(0, this.#index), question, unusedTitle(name, "branch"));
       notify("This goes on as a new chat. The old one is still under Chats.");
     }
-    if (hasMouse()) $("#message").focus();
+    if (!isTouch()) $("#message").focus();
   }
 
   #branch(turns, question, title = "") {
@@ -141,7 +141,7 @@ class View {
     branch.turns = structuredClone(turns);
     ask(branch, turns.length, question);
     location.hash = branch.id;
-    if (hasMouse()) $("#message").focus();
+    if (!isTouch()) $("#message").focus();
   }
 
   #closeEditor() {

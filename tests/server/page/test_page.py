@@ -310,3 +310,9 @@ def test_on_a_phone_enter_begins_a_new_line(browser, server):
         page.keyboard.type("a\nb")
         expect(box(page)).to_have_value("a\nb")
         assert said(requested(page, page.get_by_role("button", name="Send").tap)) == ["a\nb"]
+
+
+def test_enter_sends_where_there_is_no_pointer_at_all(page):
+    page.evaluate("() => { window.matchMedia = () => ({ matches: false }); }")
+    box(page).fill("a")
+    assert said(requested(page, lambda: box(page).press("Enter"))) == ["a"]
