@@ -22,6 +22,8 @@ from .recording import CONVERSIONS, VOCAB, all_weights
 SMALL = 1024  # elements of a tensor that is recorded as it is
 THETA = {"rope_theta": 1000.0}
 LONG = {"rope_type": "longrope", "short_factor": [1.0, 1.5] * 4, "long_factor": [2.0, 3.0] * 4}
+MULTIPLIERS = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0}
+MULTIPLIERS |= {"attention_multiplier": 0.125}
 CASES = [
     ("llama", "tied", {"tie_word_embeddings": True, "attention_bias": True}),
     ("llama", "Llama 3", {"rope_parameters": SCALINGS["llama3 RoPE"] | THETA}),
@@ -48,7 +50,7 @@ CASES = [
     ),
     ("phi3", "window", {"sliding_window": 7}),
     ("phi3", "LongRoPE", {"original_max_position_embeddings": 22, "rope_parameters": LONG | THETA}),
-    ("granite", "as saved", {}),
+    ("granite", "scalars", MULTIPLIERS),
     ("granitemoe", "as saved", {}),
     ("smollm3", "as saved", {}),
     ("gpt_oss", "as saved", {}),
