@@ -50,7 +50,8 @@ def test_the_plan_covers_the_peak_closely(
     for _ in range(2):  # the second is put together from the blocks of the first
         prompt += run(engine, prompt, sampling=sampling, max_tokens=40, ignore_eos=True)[0]
     peak = mx.get_peak_memory() - others
-    assert peak <= memory.peak(CONTEXT) <= 1.35 * peak
+    # A GPU's plan also allows for a chunk beside a round, which one sequence never has.
+    assert peak <= memory.peak(CONTEXT) <= (1.6 if kind == "metal" else 1.35) * peak
 
 
 def test_a_gpu_prefills_a_long_prompt_in_few_even_chunks(checkpoint, best_backend):

@@ -97,7 +97,10 @@ def test_a_hostile_drafter_changes_no_reply(checkpoint, make_engine, family, cap
     grammars = [lark and plain.vocabulary.grammar(lark) for lark in larks]
     system = [*range(30, 42), *plain.tokenizer.eos_token_ids]
     failed, gained = set(), 0
-    for seed, rows in enumerate([None, 3, 12, 32]):
+    places = {"new_state", "catch_up", "step", "offer", "slots", "restore", "reserve"}
+    for seed, rows in enumerate([None, 3, 12, 32] * 5):
+        if seed >= 4 and failed >= places:  # the budget goes by time, so the draws vary
+            break
         rng = random.Random(seed)
         requests = [
             Request(
@@ -116,7 +119,7 @@ def test_a_hostile_drafter_changes_no_reply(checkpoint, make_engine, family, cap
         assert actual == expected
         gained += sum(seq.timings.tokens_per_round > 1.2 for seq in seqs)
     assert gained > 5
-    assert failed >= {"new_state", "catch_up", "step", "offer", "slots", "restore", "reserve"}
+    assert failed >= places
     assert "goes on without the wide3 drafter" in caplog.text
 
 
