@@ -20,7 +20,7 @@ import numpy as np
 from quickset_cpu.cores import usable_cores
 from quickset_engine.backends import Backend, load_backend
 from quickset_engine.checkpoints import Checkpoint
-from quickset_engine.loading.catalog import DEFAULT_MODEL, repository
+from quickset_engine.loading.catalog import DEFAULT_MODEL, find
 from quickset_engine.models import Segment, load_model
 from quickset_engine.models.build import lazy_module
 from quickset_engine.options import default_home
@@ -37,7 +37,8 @@ Job = tuple[int, Callable[[], object]]  # the bytes that it reads
 
 class Formatted(Checkpoint):
     def __init__(self, name: str, format: str) -> None:
-        super().__init__(repository(name))
+        found = find(name)
+        super().__init__(found.name, found.path)
         self._format = format
 
     @property
