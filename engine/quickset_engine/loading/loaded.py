@@ -42,7 +42,8 @@ class LoadedModel:
         self.backend = backend = backend or load_backend(options.kernels, options.home)
         self._stamp = files_stamp(checkpoint.files)  # before any weight is read
         self.tokenizer, self.vocabulary = checkpoint.tokenizer, checkpoint.vocabulary
-        adapters, self._linear_sizes = plan.adapters(), plan.linear_sizes
+        adapters = plan.adapters()
+        self._linear_sizes = plan.linear_sizes if adapters else {}
         machine.limit_memory(plan.memory.limit, plan.memory.buffer_cache, options.wire)
 
         self.target = target = self._load_target()
